@@ -1,0 +1,82 @@
+"""Ray's figures: `isolate.sh python ray_peer.py [WORKLOAD ...]`."""
+
+import sys
+from contextlib import contextmanager
+from functools import cache
+
+import psutil
+import ray
+
+import measure
+import tasks
+import workloads
+
+# Wrapping a function anew would export it to the cluster anew.
+remote = cache(ray.remote)
+
+
+def total(refs):
+    return sum(ray.get(refs))
+
+
+def count_to(count):
+    return list(range(count))
+
+
+class Ray:
+    tasks_per_run = 2000
+
+    get = staticmethod(ray.get)
+    put = staticmethod(ray.put)
+
+    def submit(self, function, *args):
+        return remote(function).remote(*args)
+
+    def map(self, function, inputs):
+        return [self.submit(function, x) for x in inputs]
+
+    def total(self, refs):
+        return self.submit(total, refs)
+
+    def split(self, count, function, *args):
+        return remote(function).options(num_returns=count).remote(*args)
+
+    def shuffle(self, width, rows):
+        maps = [self.split(width, tasks.build_parts, width, rows) for _ in range(width)]
+        return ray.get([self.submit(tasks.sum_ids, *column) for column in zip(*maps)])
+
+    @contextmanager
+    def counter(self):
+        actor = remote(tasks.Counter).remote()
+        ray.get(actor.add.remote(0))
+        yield lambda amounts: ray.get([actor.add.remote(amount) for amount in amounts])
+        ray.kill(actor)
+
+
+@contextmanager
+def cluster():
+    # "local" never joins a cluster that the user already runs.
+    with ray.init(
+        address="local",
+        num_cpus=workloads.WORKERS,
+        include_dashboard=False,
+        log_to_driver=False,
+        logging_level="error",
+    ):
+        yield Ray()
+
+
+def many_refs(peer, count=10_000):
+    refs = peer.map(tasks.increment, range(count))
+    ray.get(refs)
+    return measure.duration(lambda: ray.get(peer.total(refs)), workloads.sum_below(count + 1))
+
+
+def many_results(peer, count=3_000):
+    return measure.duration(lambda: ray.get(peer.split(count, count_to, count)), count_to(count))
+
+
+if __name__ == "__main__":
+    if any(link.isup for name, link in psutil.net_if_stats().items() if name != "lo"):
+        sys.exit("ray_peer.py: Ray could reach the network from here; start it through isolate.sh")
+    workloads.main("Ray", cluster, many_refs=many_refs, many_results=many_results)
