@@ -1,0 +1,244 @@
+//! Reads a function's signature, and writes the code that tasks, constructors and methods share.
+
+use proc_macro2::{Span, TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::spanned::Spanned;
+use syn::{Error, FnArg, GenericArgument, Ident, Pat, PathArguments, Result, ReturnType, Type};
+
+const MAX_PARAMETERS: usize = 12;
+
+pub(crate) struct Signature {
+    pub(crate) name: Ident,
+    takes_client: bool,
+    parameters: Vec<Parameter>,
+    /// What a ref to the result is a ref to.
+    pub(crate) value: Type,
+    is_fallible: bool,
+}
+
+struct Parameter {
+    name: Ident,
+    /// Without the `Arc`, if it is shared.
+    value: Type,
+    is_shared: bool,
+}
+
+/// A name that cannot collide with the user's.
+pub(crate) fn private(name: &str) -> Ident {
+    Ident::new(name, Span::mixed_site())
+}
+
+impl Signature {
+    pub(crate) fn parse(signature: &syn::Signature) -> Result<Self> {
+        refuse_special(signature)?;
+        let typed = signature.inputs.iter().filter_map(|input| match input {
+            FnArg::Typed(typed) => Some(typed),
+            FnArg::Receiver(_) => None,
+        });
+        let mut typed = typed.peekable();
+        let takes_client = typed.next_if(|first| is_client(&first.ty)).is_some();
+        let parameters = typed.enumerate().map(Parameter::parse).collect::<Result<Vec<_>>>()?;
+        if let Some(extra) = parameters.get(MAX_PARAMETERS) {
+            let text = "a remote function takes at most 12 parameters; group some in a struct";
+            return Err(Error::new_spanned(&extra.value, text));
+        }
+
+        let unit = || syn::parse_quote!(());
+        let returned = match &signature.output {
+            ReturnType::Default => unit(),
+            ReturnType::Type(_, returned) => (**returned).clone(),
+        };
+        refuse_unsendable(&returned, "result")?;
+        let (value, is_fallible) = match named(&returned, "Result") {
+            Some(value) => (value.cloned().unwrap_or_else(unit), true),
+            None => (returned, false),
+        };
+        Ok(Self { name: signature.ident.clone(), takes_client, parameters, value, is_fallible })
+    }
+
+    pub(crate) fn is_bare(&self) -> bool {
+        !self.takes_client && self.parameters.is_empty()
+    }
+
+    /// The generics and the parameters of the function that makes the remote call.
+    pub(crate) fn remote_parameters(&self) -> (TokenStream, TokenStream) {
+        let markers: Vec<_> = (0..self.parameters.len()).map(|n| format_ident!("How{n}")).collect();
+        let names = self.parameters.iter().map(|parameter| &parameter.name);
+        let values = self.parameters.iter().map(|parameter| &parameter.value);
+        let client = private("client");
+        (
+            quote!(<#(#markers),*>),
+            quote!(#client: &::dista::Client #(, #names: impl ::dista::Argument<#values, #markers>)*),
+        )
+    }
+
+    /// Enters the function in the table, and evaluates to its entry.
+    ///
+    /// On the worker, `callee` is called with `receiver` and the arguments, and its value goes to
+    /// `finish`.
+    pub(crate) fn entry(&self, entry: Entry<'_>) -> TokenStream {
+        let Entry { table_name, callee, receiver, persistence, finish } = entry;
+        let (call, client, value) = (private("call"), private("client"), private("value"));
+        let locals: Vec<_> =
+            (0..self.parameters.len()).map(|n| private(&format!("argument{n}"))).collect();
+        let takes = self.parameters.iter().map(Parameter::take);
+        let make_client = self.takes_client.then(|| quote!(let #client = #call.client();));
+        let pass_client = self.takes_client.then(|| quote!(&#client,));
+        let result = self.unwrapped(quote!(#callee(#receiver #pass_client #(#locals),*)));
+
+        let values = self.parameters.iter().map(|parameter| &parameter.value);
+        let returned = &self.value;
+        let text = quote!((#(#values),*) -> #returned).to_string().replace(char::is_whitespace, "");
+        let position = quote_spanned!(self.name.span()=> (::core::line!(), ::core::column!()));
+        quote! {{
+            use ::dista::__private::traits::*;
+            static __FUNCTION: ::dista::__private::Function = ::dista::__private::Function::new(
+                ::core::concat!(::core::module_path!(), "::", #table_name),
+                #text,
+                #position,
+                |#call| {
+                    #(let #locals = #takes?;)*
+                    #make_client
+                    let #value = #result;
+                    #finish
+                },
+                || #persistence,
+            );
+            #[::dista::__private::linkme::distributed_slice(::dista::__private::FUNCTIONS)]
+            #[linkme(crate = ::dista::__private::linkme)]
+            static __ENTRY: &::dista::__private::Function = &__FUNCTION;
+            &__FUNCTION
+        }}
+    }
+
+    /// A `Submission` of `function` with the remote function's parameters bound.
+    pub(crate) fn submission(&self, function: &TokenStream) -> TokenStream {
+        let (client, names) = (private("client"), self.parameters.iter().map(|p| &p.name));
+        let values = self.parameters.iter().map(|parameter| &parameter.value);
+        quote!(::dista::__private::Function::call(#function, #client)#(.with::<#values, _>(&#names))*)
+    }
+
+    /// Gives the function's value as the call's result.
+    pub(crate) fn give(&self) -> TokenStream {
+        let (call, value, returned) = (private("call"), private("value"), &self.value);
+        quote_spanned!(returned.span()=> ::dista::__private::Type::<#returned>::THIS.give(#call, #value))
+    }
+
+    /// The value of `invoke`, or an early return with its error.
+    pub(crate) fn unwrapped(&self, invoke: TokenStream) -> TokenStream {
+        let (error, returned) = (private("error"), &self.value);
+        match self.is_fallible {
+            true => quote_spanned! {returned.span()=>
+                #invoke.map_err(|#error| (&&&::dista::__private::Failure::new(#error)).convert())?
+            },
+            false => quote_spanned! {returned.span()=> {
+                ::dista::__private::Type::<#returned>::THIS.refuse_result();
+                #invoke
+            }},
+        }
+    }
+}
+
+pub(crate) struct Entry<'a> {
+    pub(crate) table_name: &'a str,
+    pub(crate) callee: TokenStream,
+    pub(crate) receiver: TokenStream,
+    pub(crate) persistence: TokenStream,
+    pub(crate) finish: TokenStream,
+}
+
+impl Parameter {
+    fn parse((position, typed): (usize, &syn::PatType)) -> Result<Self> {
+        if is_client(&typed.ty) {
+            return Err(Error::new_spanned(&typed.ty, "`&Client` must be the first parameter"));
+        }
+        refuse_unsendable(&typed.ty, "parameter")?;
+        let name = match &*typed.pat {
+            Pat::Ident(pattern) => {
+                pattern.ident.unraw().to_string().trim_start_matches('_').to_owned()
+            }
+            _ => String::new(),
+        };
+        let name =
+            syn::parse_str(&name).unwrap_or_else(|_| private(&format!("argument{position}")));
+        let shared = named(&typed.ty, "Arc").flatten();
+        Ok(Self { name, value: shared.unwrap_or(&typed.ty).clone(), is_shared: shared.is_some() })
+    }
+
+    fn take(&self) -> TokenStream {
+        let (call, value) = (private("call"), &self.value);
+        let take =
+            quote_spanned!(value.span()=> ::dista::__private::Type::<#value>::THIS.take(#call));
+        if self.is_shared {
+            quote_spanned!(value.span()=> #call.take_shared(|#call| #take))
+        } else {
+            take
+        }
+    }
+}
+
+fn refuse_special(signature: &syn::Signature) -> Result<()> {
+    let refuse = |tokens: &dyn ToTokens, text| Err(Error::new_spanned(tokens, text));
+    if let Some(keyword) = &signature.asyncness {
+        refuse(keyword, "a remote function cannot be async: it runs on a thread, and may block")
+    } else if let syn::Safety::Unsafe(keyword) = &signature.safety {
+        refuse(keyword, "a remote function cannot be unsafe: no caller is there to vouch for it")
+    } else if !signature.generics.params.is_empty() {
+        refuse(&signature.generics, GENERIC)
+    } else {
+        Ok(())
+    }
+}
+
+pub(crate) const GENERIC: &str =
+    "a remote function cannot be generic: write one for each type that it is called with";
+
+fn refuse_unsendable(declared: &Type, role: &str) -> Result<()> {
+    let text = match ungrouped(declared) {
+        Type::Reference(_) => format!(
+            "a {role} cannot be borrowed, because it crosses to another process; declare the owned \
+             type (`String`, `Vec<T>`, `T`), for which callers may still pass a reference"
+        ),
+        Type::ImplTrait(_) => GENERIC.to_owned(),
+        _ if mentions(declared.to_token_stream(), "ObjectRef") => format!(
+            "an `ObjectRef` cannot be part of a declared {role}; declare a parameter as `T` and \
+             pass an `ObjectRef<T>`, or as `Vec<T>` and pass a `Vec`, slice or array of refs; \
+             return the value that `client.get` gives"
+        ),
+        _ => return Ok(()),
+    };
+    Err(Error::new_spanned(declared, text))
+}
+
+fn mentions(tokens: TokenStream, name: &str) -> bool {
+    tokens.into_iter().any(|token| match token {
+        TokenTree::Ident(ident) => ident == name,
+        TokenTree::Group(group) => mentions(group.stream(), name),
+        _ => false,
+    })
+}
+
+/// A type that came through `macro_rules!` is in an invisible group.
+fn ungrouped(declared: &Type) -> &Type {
+    match declared {
+        Type::Group(group) => ungrouped(&group.elem),
+        Type::Paren(parenthesised) => ungrouped(&parenthesised.elem),
+        other => other,
+    }
+}
+
+fn is_client(declared: &Type) -> bool {
+    matches!(ungrouped(declared), Type::Reference(to) if named(&to.elem, "Client").is_some())
+}
+
+/// If `declared` is a path that ends in `name`: its first type argument, if it has one.
+pub(crate) fn named<'a>(declared: &'a Type, name: &str) -> Option<Option<&'a Type>> {
+    let Type::Path(path) = ungrouped(declared) else { return None };
+    let last = path.path.segments.last().filter(|last| last.ident == name)?;
+    let PathArguments::AngleBracketed(arguments) = &last.arguments else { return Some(None) };
+    Some(arguments.args.iter().find_map(|argument| match argument {
+        GenericArgument::Type(argument) => Some(argument),
+        _ => None,
+    }))
+}

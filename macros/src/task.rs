@@ -1,0 +1,84 @@
+//! `#[task]` and `#[setup]`.
+
+use proc_macro2::TokenStream;
+use quote::{quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::{Error, ItemFn, Result};
+
+use crate::signature::{Entry, Signature, named, private};
+
+/// Adds a struct of the function's name. Functions and structs do not share a namespace, so one
+/// `use` brings in both.
+pub(crate) fn task(function: &ItemFn) -> Result<TokenStream> {
+    if let Some(receiver) = function.sig.receiver() {
+        let text = "a task is a free function; for methods, put `#[dista::actor]` on the `impl`";
+        return Err(Error::new_spanned(receiver, text));
+    }
+    let signature = Signature::parse(&function.sig)?;
+    let (Signature { name, value, .. }, visibility) = (&signature, &function.vis);
+    let entry = signature.entry(Entry {
+        table_name: &name.unraw().to_string(),
+        callee: quote!(#name),
+        receiver: TokenStream::new(),
+        persistence: quote!(::core::option::Option::None),
+        finish: signature.give(),
+    });
+    let (generics, parameters) = signature.remote_parameters();
+    let submission = signature.submission(&quote!(Self::entry()));
+    let remote_many = named(value, "Vec").flatten().map(|part| {
+        let count = private("count");
+        quote! {
+            /// Calls the task, and returns at once with a ref for each of the `count` elements
+            /// that it must return.
+            #visibility fn remote_many #generics(#parameters, #count: usize)
+                -> ::std::vec::Vec<::dista::ObjectRef<#part>>
+            {
+                #submission.parts(#count)
+            }
+        }
+    });
+    let doc = format!("Remote calls of [`{}()`].", name.unraw());
+    Ok(quote! {
+        #[doc = #doc]
+        #[allow(non_camel_case_types, dead_code)]
+        #[derive(::core::fmt::Debug, ::core::clone::Clone, ::core::marker::Copy)]
+        #visibility struct #name {}
+
+        #[allow(dead_code, unreachable_code, clippy::all, clippy::pedantic)]
+        impl #name {
+            fn entry() -> &'static ::dista::__private::Function #entry
+
+            /// Calls the task, and returns at once with a ref to its result.
+            #visibility fn remote #generics(#parameters) -> ::dista::ObjectRef<#value> {
+                #submission.task()
+            }
+
+            #remote_many
+        }
+    })
+}
+
+pub(crate) fn setup(function: &ItemFn) -> Result<TokenStream> {
+    let signature = Signature::parse(&function.sig)?;
+    if !signature.is_bare() || function.sig.receiver().is_some() {
+        return Err(Error::new_spanned(
+            &function.sig.inputs,
+            "a setup function takes no parameters",
+        ));
+    }
+    let name = &signature.name;
+    let (text, result) = (name.unraw().to_string(), signature.unwrapped(quote!(#name())));
+    let run = quote_spanned!(name.span()=> || ::core::result::Result::Ok(#result));
+    Ok(quote! {
+        #[allow(unused_imports, clippy::all, clippy::pedantic)]
+        const _: () = {
+            use ::dista::__private::traits::*;
+            #[::dista::__private::linkme::distributed_slice(::dista::__private::SETUPS)]
+            #[linkme(crate = ::dista::__private::linkme)]
+            static __SETUP: ::dista::__private::Setup = ::dista::__private::Setup {
+                name: ::core::concat!(::core::module_path!(), "::", #text),
+                run: #run,
+            };
+        };
+    })
+}

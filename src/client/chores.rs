@@ -1,0 +1,44 @@
+//! Threads for work that may block, and so belongs neither on the link nor in a slot.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use crossbeam::channel::{Receiver, Sender, unbounded};
+
+use crate::util::spawn;
+
+const MAX_THREADS: usize = 16;
+
+type Chore = Box<dyn FnOnce() + Send>;
+
+/// Starts a thread only when all others are busy. They end with this value.
+pub(crate) struct Chores {
+    queue: (Sender<Chore>, Receiver<Chore>),
+    threads: AtomicUsize,
+    unfinished: Arc<AtomicUsize>,
+}
+
+impl Chores {
+    pub(super) fn new() -> Self {
+        Self { queue: unbounded(), threads: AtomicUsize::new(0), unfinished: Arc::default() }
+    }
+
+    pub(crate) fn run(&self, chore: impl FnOnce() + Send + 'static) {
+        let wanted = MAX_THREADS.min(self.unfinished.fetch_add(1, SeqCst) + 1);
+        self.queue.0.send(Box::new(chore)).expect("we keep a receiver");
+        let grow = |threads| (threads < wanted).then_some(threads + 1);
+        if self.threads.fetch_update(SeqCst, SeqCst, grow).is_ok() {
+            let (chores, unfinished) = (self.queue.1.clone(), Arc::clone(&self.unfinished));
+            let work = move || {
+                for chore in chores {
+                    chore();
+                    unfinished.fetch_sub(1, SeqCst);
+                }
+            };
+            // The chore waits for a thread that exists, or for the next attempt.
+            if spawn("chore", work).is_err() {
+                self.threads.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+}

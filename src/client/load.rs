@@ -1,0 +1,97 @@
+//! Getting values' bytes, wherever they have gone since we heard of them.
+
+use std::collections::BTreeMap;
+
+use super::Session;
+use crate::codec::Encoded;
+use crate::error::Result;
+use crate::id::Id;
+use crate::protocol::{Answer, Contact, Query, Value};
+use crate::transfer::Keep;
+
+/// How often a holder that the head still trusts is tried. A link may have aged, or this process
+/// may have been suspended, so once is not enough.
+const ATTEMPTS: u32 = 2;
+
+/// Values that one holder is to be asked for.
+struct Errand {
+    holder: Contact,
+    positions: Vec<usize>,
+    ids: Vec<Id>,
+}
+
+impl Session {
+    #[inline]
+    pub(crate) fn load_one(&self, id: Id, value: Value) -> Result<Encoded> {
+        match value {
+            Value::Inline(bytes) => Ok(Encoded::Inline(bytes)),
+            stored => self.load(vec![(id, stored)], Keep::No).remove(0),
+        }
+    }
+
+    /// Whether `load` would need no other process.
+    pub(crate) fn has_at_hand(&self, values: &[(Id, Value)]) -> bool {
+        values.iter().all(|(id, value)| value.stored().is_none() || self.exchange.has(*id))
+    }
+
+    /// The bytes of each value, in order. A failed fetch is referred to the head, which knows
+    /// whether the value has moved or is lost.
+    pub(crate) fn load(&self, values: Vec<(Id, Value)>, keep: Keep) -> Vec<Result<Encoded>> {
+        let mut loaded = Vec::with_capacity(values.len());
+        let mut errands = BTreeMap::new();
+        let route = |errands: &mut BTreeMap<_, Errand>, position, id, value, attempt: u32| {
+            let stored = match value {
+                Value::Inline(bytes) => return Some(Ok(Encoded::Inline(bytes))),
+                Value::Stored(stored) => stored,
+            };
+            let found = self.exchange.at_hand(id).map(|bytes| bytes.map(Encoded::Shared));
+            if found.is_none() {
+                let holder = stored.holder;
+                // Each process takes the holders in an order of its own, so none is mobbed.
+                let key = (attempt, holder.origin.0 ^ self.exchange.origin().0);
+                let errand =
+                    errands.entry(key).or_insert(Errand { holder, positions: vec![], ids: vec![] });
+                errand.positions.push(position);
+                errand.ids.push(id);
+            }
+            found
+        };
+        for (position, (id, value)) in values.into_iter().enumerate() {
+            loaded.push(route(&mut errands, position, id, value, 1));
+        }
+        while let Some(((attempt, _), Errand { holder, positions, ids })) = errands.pop_first() {
+            let mut failed = Vec::new();
+            for ((position, &id), bytes) in
+                positions.into_iter().zip(&ids).zip(self.exchange.fetch(&holder, &ids, keep))
+            {
+                failed.extend(bytes.is_err().then_some((position, id)));
+                loaded[position] = Some(bytes.map(Encoded::Shared));
+            }
+            for ((position, id), now) in failed.iter().copied().zip(self.locate(&holder, &failed)) {
+                let has_stayed = |value: &Value| {
+                    value.stored().is_some_and(|now| now.holder.origin == holder.origin)
+                };
+                match now {
+                    Err(error) => loaded[position] = Some(Err(error)),
+                    Ok(value) if has_stayed(&value) && attempt == ATTEMPTS => {}
+                    Ok(value) => {
+                        let attempt = if has_stayed(&value) { attempt + 1 } else { 1 };
+                        loaded[position] = route(&mut errands, position, id, value, attempt);
+                    }
+                }
+            }
+        }
+        loaded.into_iter().map(|bytes| bytes.expect("every errand was run")).collect()
+    }
+
+    fn locate(&self, holder: &Contact, failed: &[(usize, Id)]) -> Vec<Result<Value>> {
+        if failed.is_empty() {
+            return Vec::new();
+        }
+        let query = Query::Locate {
+            holder: holder.origin,
+            ids: failed.iter().map(|&(_, id)| id).collect(),
+        };
+        self.ask(query).map_or_else(|error| vec![Err(error); failed.len()], Answer::into_locations)
+    }
+}

@@ -1,0 +1,178 @@
+//! Putting a call together and sending it. The macros write the code that uses this.
+
+use std::time::Duration;
+
+use super::argument::Binding;
+use super::object_ref::Claim;
+use super::table::Charge;
+use super::{ActorId, Argument, Client, ObjectRef};
+use crate::codec::{self, Data, Fault, Scratch, Sink};
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{Id, Origin};
+use crate::protocol::{
+    Call, FunctionId, MAX_INLINE_BYTES, MAX_INPUTS, MAX_RESULTS, Shape, Target, ToHead,
+};
+
+/// A caller that submits faster than this shares one write among its calls.
+const WRITE_INTERVAL: Duration = Duration::from_micros(200);
+
+/// A call whose arguments are being bound.
+pub struct Submission<'a> {
+    client: &'a Client,
+    function: FunctionId,
+    arguments: Scratch,
+    inputs: Vec<Id>,
+    /// Large arguments, which are put for the length of this call.
+    stored: Vec<Claim>,
+    stored_bytes: u64,
+    error: Option<Error>,
+}
+
+impl<'a> Submission<'a> {
+    #[inline]
+    pub(crate) fn new(client: &'a Client, function: FunctionId) -> Self {
+        let (inputs, stored, stored_bytes, error) = Default::default();
+        Self { client, function, arguments: Scratch::new(), inputs, stored, stored_bytes, error }
+    }
+
+    /// Binds the next parameter. `argument` must outlive the sending, lest it release a result.
+    #[inline]
+    pub fn with<T, How>(mut self, argument: &'a impl Argument<T, How>) -> Self {
+        argument.bind(&mut self);
+        self
+    }
+
+    #[inline]
+    pub(super) fn bind_value<'v, T>(
+        &mut self,
+        write: impl FnOnce(&mut Sink<'v>) -> Result<(), Fault>,
+    ) {
+        let bound = codec::encode::<T>(write).and_then(|value| match value.len() {
+            len @ ..=MAX_INLINE_BYTES => {
+                Binding::Bytes.write(len, &mut self.arguments);
+                value.append_to(&mut self.arguments);
+                Ok(())
+            }
+            _ => self.bind_stored(&value),
+        });
+        self.note(bound);
+    }
+
+    fn bind_stored(&mut self, value: &Sink<'_>) -> Result<()> {
+        let session = &self.client.session;
+        let prepared = session.exchange.prepare_stored(value)?;
+        let id = self.client.ids.take(1);
+        self.client.register(id, Ok(session.exchange.publish(id, prepared)));
+        self.stored.push(Claim::new(session, id));
+        self.stored_bytes += value.len() as u64;
+        self.inputs.push(id);
+        Binding::Ref.write(1, &mut self.arguments);
+        Ok(())
+    }
+
+    pub(super) fn bind_refs<'c>(
+        &mut self,
+        binding: Binding,
+        mut claims: impl Iterator<Item = &'c Claim>,
+    ) {
+        let before = self.inputs.len();
+        let bound = claims.try_for_each(|claim| {
+            self.inputs.push(claim.id_in(&self.client.session)?);
+            within(self.inputs.len(), MAX_INPUTS, "refs among its arguments")
+        });
+        self.note(bound);
+        binding.write(self.inputs.len() - before, &mut self.arguments);
+    }
+
+    #[inline]
+    fn note(&mut self, result: Result<()>) {
+        if let Err(error) = result {
+            self.error.get_or_insert(error);
+        }
+    }
+
+    /// Calls a task.
+    #[inline]
+    pub fn task<T: Data<How>, How>(self) -> ObjectRef<T> {
+        self.single(Target::Task(Shape::Whole))
+    }
+
+    /// Calls a task whose `Vec` is cut into `count` results.
+    pub fn parts<T: Data<How>, How>(mut self, count: usize) -> Vec<ObjectRef<T>> {
+        let session = &self.client.session;
+        if let Err(error) = within(count, MAX_RESULTS, "results") {
+            self.error = Some(error);
+            // Callers index the parts, so there are as many as they can have meant to.
+            return vec![self.task(); count.min(MAX_INPUTS)];
+        }
+        let shape = Shape::Parts(count as u32);
+        let parts = self.send(Target::Task(shape)).parts(shape.results());
+        let mut parts: Vec<_> = parts.map(|id| ObjectRef::new(session, id)).collect();
+        parts.truncate(count);
+        parts
+    }
+
+    /// Calls a constructor.
+    pub fn actor(self) -> ActorId {
+        let client = self.client;
+        let constructor =
+            self.send(Target::Constructor { checkpoint_every: client.checkpoint_every });
+        drop(Claim::new(&client.session, constructor));
+        let actor = ActorId(Origin::of_actor(constructor));
+        client.scope.as_ref().inspect(|scope| scope.add_actor(actor));
+        actor
+    }
+
+    /// Calls a method.
+    #[inline]
+    pub fn method<T: Data<How>, How>(self, actor: ActorId) -> ObjectRef<T> {
+        self.single(Target::Method(actor.0))
+    }
+
+    #[inline]
+    pub(super) fn single<T: Data<How>, How>(self, target: Target) -> ObjectRef<T> {
+        ObjectRef::new(&self.client.session, self.send(target))
+    }
+
+    fn send(self, target: Target) -> Id {
+        let Self { client, function, arguments, mut inputs, stored_bytes, error, .. } = self;
+        let Client { session, options, parent, .. } = client;
+        // A call that cannot be sent goes with its error as its input, and fails like any other.
+        let _failed = error.map(|error| {
+            let id = client.ids.take(1);
+            client.register(id, Err(error));
+            inputs = vec![id];
+            Claim::new(session, id)
+        });
+
+        // A task that blocked here could be holding up the very calls that it waits for.
+        let charge = match (target, parent) {
+            (Target::Task(_) | Target::Method(_), None) => {
+                let inline_bytes = arguments.len() + size_of_val(&inputs[..]);
+                Charge::Call { argument_bytes: inline_bytes as u64 + stored_bytes }
+            }
+            _ => Charge::Free,
+        };
+        let count = target.results();
+        let id = client.ids.take(count);
+        if !session.table().try_insert(id, count, charge, None) {
+            session.wait_forever(|waker| {
+                session.table().try_insert(id, count, charge, Some(waker)).then_some(())
+            });
+        }
+        client.scope.as_ref().inspect(|scope| scope.add_call(id, session));
+
+        let (arguments, options, parent) = (arguments[..].into(), *options, *parent);
+        let call = Call { id, target, function, arguments, inputs, options, parent };
+        session
+            .uplink
+            .send_batched(&ToHead::Submit(call), |written| written.elapsed() >= WRITE_INTERVAL);
+        id
+    }
+}
+
+fn within(count: usize, limit: usize, what: &str) -> Result<()> {
+    let too_many =
+        || Error::new(ErrorKind::Limit, format!("a call may have at most {limit} {what}"));
+    (count <= limit).then_some(()).ok_or_else(too_many)
+}

@@ -1,0 +1,158 @@
+//! Collects an encoded value without copying its large pieces, so that they are copied once: to
+//! wherever the value goes.
+
+use std::cell::RefCell;
+use std::ops::{Deref, DerefMut};
+
+use serde::Serialize;
+
+use crate::protocol::Payload;
+
+/// A smaller piece is cheaper to copy than to keep track of.
+const MIN_SPLICE_BYTES: usize = 2 << 10;
+const MAX_SCRATCH_BYTES: usize = 1 << 20;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// An empty buffer that this thread has used before, so that a small call allocates nothing.
+pub(crate) struct Scratch(Vec<u8>);
+
+impl Scratch {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self(SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default())
+    }
+}
+
+impl Drop for Scratch {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.capacity() <= MAX_SCRATCH_BYTES {
+            self.0.clear();
+            let _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.0)));
+        }
+    }
+}
+
+impl Deref for Scratch {
+    type Target = Vec<u8>;
+
+    fn deref(&self) -> &Vec<u8> {
+        &self.0
+    }
+}
+
+impl DerefMut for Scratch {
+    fn deref_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.0
+    }
+}
+
+/// A postcard output that appends to a vector.
+pub(crate) struct Append<'a>(pub(crate) &'a mut Vec<u8>);
+
+impl postcard::ser_flavors::Flavor for Append<'_> {
+    type Output = ();
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        // Most pieces are one-byte numbers, for which a call to `memcpy` is the whole cost.
+        match bytes {
+            &[byte] => self.0.push(byte),
+            _ => self.0.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
+    }
+}
+
+type Piece<'a> = Box<dyn AsRef<[u8]> + 'a>;
+
+/// An encoded value, in pieces.
+pub struct Sink<'a> {
+    copied: Scratch,
+    /// Large pieces, each with the position in `copied` where it belongs.
+    splices: Vec<(usize, Piece<'a>)>,
+    spliced_bytes: usize,
+}
+
+impl<'a> Sink<'a> {
+    #[inline]
+    pub(super) fn new() -> Self {
+        Self { copied: Scratch::new(), splices: Vec::new(), spliced_bytes: 0 }
+    }
+
+    /// Appends a number, a string or a byte slice as postcard writes it.
+    #[inline]
+    pub(super) fn scalar<T: Serialize + ?Sized>(&mut self, value: &T) {
+        postcard::serialize_with_flavor(value, Append(&mut self.copied)).expect("a scalar");
+    }
+
+    #[inline]
+    pub(super) fn copy(&mut self, bytes: &[u8]) {
+        self.copied.extend_from_slice(bytes);
+    }
+
+    pub(super) fn borrow(&mut self, bytes: &'a [u8]) {
+        self.adopt(bytes);
+    }
+
+    pub(super) fn adopt(&mut self, piece: impl AsRef<[u8]> + 'a) {
+        match piece.as_ref() {
+            bytes if bytes.len() < MIN_SPLICE_BYTES => self.copy(bytes),
+            bytes => {
+                self.spliced_bytes += bytes.len();
+                self.splices.push((self.copied.len(), Box::new(piece)));
+            }
+        }
+    }
+
+    /// Appends what a `String` would.
+    pub(crate) fn borrowed_text(&mut self, text: &'a str) {
+        self.scalar(&text.len());
+        self.borrow(text.as_bytes());
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.copied.len() + self.spliced_bytes
+    }
+
+    /// The bytes, in order.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        let mut start = 0;
+        let spliced = self.splices.iter().flat_map(move |(end, piece)| {
+            [&self.copied[std::mem::replace(&mut start, *end)..*end], (**piece).as_ref()]
+        });
+        spliced.chain([&self.copied[self.splices.last().map_or(0, |(end, _)| *end)..]])
+    }
+
+    #[inline]
+    pub(crate) fn append_to(&self, out: &mut Vec<u8>) {
+        match self.splices[..] {
+            [] => out.extend_from_slice(&self.copied),
+            _ => self.pieces().for_each(|piece| out.extend_from_slice(piece)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn to_payload(&self) -> Payload {
+        if self.splices.is_empty() {
+            return self.copied[..].into();
+        }
+        let mut joined = Scratch::new();
+        self.append_to(&mut joined);
+        joined[..].into()
+    }
+}

@@ -1,0 +1,275 @@
+//! The loop around the head: read what has arrived, decide once, write once to each peer.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Waker};
+use rustc_hash::FxHashMap;
+
+use super::{Head, Settings};
+use crate::id::Origin;
+use crate::net::frame::{Fill, FrameReader, FrameWriter};
+use crate::net::gate::Gate;
+use crate::net::handshake::TokenGuard;
+use crate::net::spin::Spinner;
+use crate::net::stream::{Listener, Stream};
+use crate::net::token::Token;
+use crate::protocol::Hello;
+
+const WAKER: mio::Token = mio::Token(usize::MAX);
+/// With this much unread, a driver gets no new results made for it.
+const CONGESTED_BYTES: usize = 8 << 20;
+/// How long a stopping head tries to get its last words out.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+
+/// What other threads bring to the loop.
+enum Errand {
+    Admit(Stream),
+    Scrape(Sender<String>),
+}
+
+#[derive(Clone)]
+struct Door {
+    errands: Sender<Errand>,
+    waker: Arc<Waker>,
+}
+
+impl Door {
+    fn knock(&self, errand: Errand) {
+        // Both fail only when the process is ending.
+        let _ = self.errands.send(errand);
+        let _ = self.waker.wake();
+    }
+}
+
+struct Link {
+    stream: Stream,
+    /// `None` until it has said hello.
+    peer: Option<Origin>,
+    reader: FrameReader,
+    writer: FrameWriter,
+    is_readable: bool,
+    /// The peer has hung up, and no further event will say so.
+    is_ending: bool,
+    is_blocked: bool,
+    is_congested: bool,
+}
+
+pub(crate) struct Server {
+    head: Head,
+    started: Instant,
+    poll: Poll,
+    door: Door,
+    errands: Receiver<Errand>,
+    links: FxHashMap<mio::Token, Link>,
+    tokens: FxHashMap<Origin, mio::Token>,
+    next_token: usize,
+    /// Events come only on a change, so a link stays here until it has been read dry.
+    readable: Vec<mio::Token>,
+    unwritten: Vec<mio::Token>,
+}
+
+impl Server {
+    pub(crate) fn new(settings: Settings, listener: Listener, token: Token) -> io::Result<Self> {
+        let (poll, (sender, errands)) = (Poll::new()?, unbounded());
+        let door = Door { errands: sender, waker: Waker::new(poll.registry(), WAKER)?.into() };
+        let gate_door = door.clone();
+        let admit = move |stream| gate_door.knock(Errand::Admit(stream));
+        Gate::spawn(vec![listener], TokenGuard { token, admit })?;
+        let (head, started) = (Head::new(settings, Origin::random()), Instant::now());
+        let (links, tokens, next_token, readable, unwritten) = Default::default();
+        Ok(Self {
+            head,
+            started,
+            poll,
+            door,
+            errands,
+            links,
+            tokens,
+            next_token,
+            readable,
+            unwritten,
+        })
+    }
+
+    /// Renders the head's metrics, from any thread.
+    pub(crate) fn scraper(&self) -> impl Fn() -> String + Send + 'static {
+        let door = self.door.clone();
+        move || {
+            let (sender, page) = bounded(1);
+            door.knock(Errand::Scrape(sender));
+            page.recv().unwrap_or_default()
+        }
+    }
+
+    /// Takes a connection that needs no proof, or has given it.
+    pub(crate) fn admit(&mut self, stream: Stream) -> io::Result<()> {
+        let token = mio::Token(self.next_token);
+        self.next_token += 1;
+        stream.set_nonblocking(true)?;
+        let source = &mut SourceFd(&stream.as_fd().as_raw_fd());
+        self.poll.registry().register(source, token, Interest::READABLE)?;
+        let (peer, reader, writer, is_readable, is_ending, is_blocked, is_congested) =
+            Default::default();
+        self.links.insert(
+            token,
+            Link { stream, peer, reader, writer, is_readable, is_ending, is_blocked, is_congested },
+        );
+        Ok(())
+    }
+
+    /// Serves until the head is stopped.
+    pub(crate) fn run(mut self) -> io::Result<()> {
+        let (mut events, mut spinner) = (Events::with_capacity(256), Spinner::new());
+        let mut due = Duration::ZERO;
+        while !self.head.outbox.is_finished {
+            let mut poll = |timeout| match self.poll.poll(&mut events, Some(timeout)) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+                _ => Ok(!events.is_empty()),
+            };
+            if !self.readable.is_empty() {
+                poll(Duration::ZERO)?;
+            } else if !spinner.poll(|| poll(Duration::ZERO).unwrap_or(false)) {
+                poll(due.saturating_sub(self.started.elapsed()))?;
+            }
+            self.head.set_time(self.started.elapsed());
+            events.iter().for_each(|event| self.note(event));
+            self.read();
+            due = self.head.decide();
+            if self.write() {
+                due = Duration::ZERO;
+            }
+        }
+        let deadline = Instant::now() + LAST_WORDS;
+        for link in self.links.values_mut() {
+            while link.writer.flush(&link.stream).is_ok()
+                && link.writer.pending_bytes() > 0
+                && Instant::now() < deadline
+            {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, event: &mio::event::Event) {
+        let Some(link) = self.links.get_mut(&event.token()) else {
+            while let Ok(errand) = self.errands.try_recv() {
+                match errand {
+                    // Dropping it tells the peer to try again.
+                    Errand::Admit(stream) => drop(self.admit(stream)),
+                    Errand::Scrape(reply) => drop(reply.send(self.head.metrics())),
+                }
+            }
+            return;
+        };
+        link.is_ending |= event.is_read_closed() || event.is_error();
+        if (event.is_readable() || link.is_ending)
+            && !std::mem::replace(&mut link.is_readable, true)
+        {
+            self.readable.push(event.token());
+        }
+        self.unwritten.extend(event.is_writable().then_some(event.token()));
+    }
+
+    /// Reads one buffer from each link, so that a flood on one holds up no other.
+    fn read(&mut self) {
+        let mut readable = std::mem::take(&mut self.readable);
+        readable.retain(|&token| {
+            self.read_from(token).unwrap_or_else(|_| {
+                self.drop_link(token);
+                false
+            })
+        });
+        self.readable = readable;
+    }
+
+    /// Returns whether there may be more to read.
+    fn read_from(&mut self, token: mio::Token) -> io::Result<bool> {
+        let Some(link) = self.links.get_mut(&token) else { return Ok(false) };
+        let fill = link.reader.fill(&link.stream)?;
+        link.is_readable = fill == Fill::Full || fill == Fill::Some && link.is_ending;
+        if link.peer.is_none()
+            && let Some(hello) = link.reader.next::<Hello>()?
+        {
+            let (origin, welcome) = (hello.origin, self.head.join(hello));
+            link.writer.push(&welcome);
+            link.writer.flush(&link.stream)?;
+            welcome.map_err(io::Error::other)?;
+            link.peer = Some(origin);
+            self.tokens.insert(origin, token);
+        }
+        if let Some(peer) = link.peer {
+            self.head.heard(peer);
+            // Once the head has given up on a peer, nothing more of its counts.
+            while !self.head.outbox.closings.contains(&peer)
+                && let Some(message) = link.reader.next()?
+            {
+                self.head.handle(peer, message);
+            }
+        }
+        Ok(link.is_readable)
+    }
+
+    fn drop_link(&mut self, token: mio::Token) {
+        if let Some(peer) = self.links.remove(&token).and_then(|link| link.peer) {
+            self.tokens.remove(&peer);
+            self.head.closed(peer);
+        }
+    }
+
+    /// Returns whether the head has news of its own to act on.
+    fn write(&mut self) -> bool {
+        for run in self.head.outbox.messages.chunk_by(|a, b| a.0 == b.0) {
+            let Some(token) = self.tokens.get(&run[0].0) else { continue };
+            let link = self.links.get_mut(token).expect("a peer's link");
+            self.unwritten.extend((link.writer.pending_bytes() == 0).then_some(*token));
+            run.iter().for_each(|(_, message)| link.writer.push(message));
+            self.unwritten.extend(
+                (link.writer.pending_bytes() > CONGESTED_BYTES && !link.is_congested)
+                    .then_some(*token),
+            );
+        }
+        self.head.outbox.messages.clear();
+
+        let mut has_news = false;
+        for token in self.unwritten.drain(..) {
+            let Some(link) = self.links.get_mut(&token) else { continue };
+            link.flush(&self.poll, token);
+            let is_congested = link.writer.pending_bytes() > CONGESTED_BYTES;
+            if std::mem::replace(&mut link.is_congested, is_congested) != is_congested {
+                link.peer.inspect(|&peer| self.head.set_congested(peer, is_congested));
+                has_news = true;
+            }
+        }
+        for peer in self.head.outbox.closings.drain(..) {
+            self.tokens.remove(&peer).and_then(|token| self.links.remove(&token));
+        }
+        has_news
+    }
+}
+
+impl Link {
+    /// Writes what the socket takes, and asks to hear when it takes more. Asking always would wake
+    /// the loop each time that the peer reads.
+    fn flush(&mut self, poll: &Poll, token: mio::Token) {
+        // Reading notices a broken link, after the peer's last words.
+        if self.writer.flush(&self.stream).is_err() {
+            self.writer = FrameWriter::default();
+        }
+        let is_blocked = self.writer.pending_bytes() > 0;
+        if std::mem::replace(&mut self.is_blocked, is_blocked) != is_blocked {
+            let interest = if is_blocked {
+                Interest::READABLE | Interest::WRITABLE
+            } else {
+                Interest::READABLE
+            };
+            let source = &mut SourceFd(&self.stream.as_fd().as_raw_fd());
+            poll.registry().reregister(source, token, interest).expect("a registered socket");
+        }
+    }
+}

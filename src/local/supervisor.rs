@@ -1,0 +1,269 @@
+//! The process that forks the head and the workers, reaps them, and cleans up after them.
+//!
+//! Each child leads a process group, which takes what its tasks started along when it ends. None is
+//! in the terminal's group, so Ctrl-C reaches only the driver, whose end then ends the rest.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl::set_child_subreaper;
+use nix::sys::signal::{SigHandler, SigSet, Signal, kill, killpg, signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, close, fork, setpgid};
+
+use super::Plan;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::Origin;
+use crate::net::frame;
+use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous};
+use crate::net::stream::Stream;
+use crate::process::exit;
+use crate::protocol::{self, FromHead, Hello, Role, SupervisorOrder, ToHead, Welcome};
+use crate::util::warn;
+use crate::{head, worker};
+
+/// How long the others get to flush their output and delete checkpoints.
+const GRACE: Duration = Duration::from_millis(1200);
+/// Workers that keep ending this soon are replaced no faster than this.
+const CRASH_LOOP: Duration = Duration::from_millis(100);
+const FREE_CRASHES: u32 = 32;
+
+struct Supervisor {
+    plan: Plan,
+    lifeline: Stream,
+    signals: SignalFd,
+    /// The link to the head, once there is one.
+    head: Option<Stream>,
+    /// With the time that each was forked.
+    children: Vec<(Pid, Instant)>,
+    quick_crashes: u32,
+}
+
+/// Runs the rest of a forked process's life, which must never return into the driver's code.
+pub(super) fn in_child(work: impl FnOnce() -> Result<()>) -> ! {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(())) => exit(0),
+        // The driver has gone before this process could join.
+        Ok(Err(error)) if error.kind() == ErrorKind::Io => exit(1),
+        Ok(Err(error)) => {
+            warn(format_args!("dista: {error}"));
+            exit(1)
+        }
+        Err(_) => exit(101),
+    }
+}
+
+pub(super) fn run(lifeline: Stream) -> Result<()> {
+    let signals = take_charge()?;
+    let plan = frame::receive(&lifeline)?;
+    let mut supervisor =
+        Supervisor { plan, lifeline, signals, head: None, children: Vec::new(), quick_crashes: 0 };
+    let result = match supervisor.start() {
+        Ok(()) => supervisor.serve(),
+        Err(error) => frame::send(&supervisor.lifeline, &Err::<(), _>(error)),
+    };
+    supervisor.clean_up();
+    Ok(result?)
+}
+
+fn take_charge() -> io::Result<SignalFd> {
+    setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+    set_child_subreaper(true)?;
+    let settings = [
+        (Signal::SIGPIPE, SigHandler::SigIgn),
+        (Signal::SIGTTOU, SigHandler::SigIgn),
+        (Signal::SIGCHLD, SigHandler::SigDfl),
+    ];
+    for (number, disposition) in settings {
+        // SAFETY: neither disposition runs any code.
+        unsafe { signal(number, disposition) }?;
+    }
+    let watched =
+        SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    watched.thread_set_mask()?;
+    Ok(SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+}
+
+impl Supervisor {
+    fn start(&mut self) -> Result<()> {
+        let folder = &self.plan.folder;
+        let listener = DirBuilder::new()
+            .mode(0o700)
+            .create(folder)
+            .and_then(|()| Rendezvous::open(folder)?.listen(HEAD_SOCKET));
+        let listener = listener.map_err(|cause| {
+            let store = self.plan.config.store_dir();
+            Error::config(format!("cannot use DISTA_STORE_DIR {}: {cause}", store.display()))
+        })?;
+        let (ours, theirs) = UnixStream::pair()?;
+        let ours = self.head.insert(Stream::Unix(ours));
+        frame::send(&*ours, &Hello { origin: Origin::random(), role: Role::Supervisor })?;
+        self.fork(move |plan| {
+            head::serve_local(
+                &plan.config,
+                &plan.build,
+                &plan.token,
+                listener,
+                Stream::Unix(theirs),
+            )
+        })?;
+        (0..self.plan.config.worker_count()).try_for_each(|_| self.fork_worker())?;
+        frame::send(&self.lifeline, &Ok::<_, Error>(()))?;
+        Ok(())
+    }
+
+    fn fork_worker(&mut self) -> Result<()> {
+        self.fork(|plan| {
+            match worker::serve_local(
+                &plan.config,
+                plan.build.clone(),
+                plan.token.clone(),
+                &plan.folder,
+            )? {}
+        })
+    }
+
+    fn fork(&mut self, work: impl FnOnce(&Plan) -> Result<()>) -> Result<()> {
+        // SAFETY: this process has one thread, so the child may do anything.
+        match unsafe { fork() }.map_err(|cause| Error::io("cannot fork", cause))? {
+            ForkResult::Child => in_child(|| {
+                // Their owners are never dropped, because this never returns.
+                let ours = [self.lifeline.as_fd(), self.signals.as_fd()]
+                    .into_iter()
+                    .chain(self.head.as_ref().map(AsFd::as_fd));
+                ours.for_each(|descriptor| _ = close(descriptor.as_raw_fd()));
+                let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
+                let _ = SigSet::empty().thread_set_mask();
+                work(&self.plan)
+            }),
+            ForkResult::Parent { child } => {
+                // Both sides do this, so that it holds whichever runs first.
+                let _ = setpgid(child, child);
+                self.children.push((child, Instant::now()));
+                Ok(())
+            }
+        }
+    }
+
+    fn head(&self) -> &Stream {
+        self.head.as_ref().expect("started")
+    }
+
+    /// Returns when the driver or the head has gone, or on a signal to end.
+    fn serve(&mut self) -> io::Result<()> {
+        frame::receive::<Result<Welcome>>(self.head())?.map_err(io::Error::other)?;
+        loop {
+            let sources = [self.lifeline.as_fd(), self.signals.as_fd(), self.head().as_fd()];
+            let mut watched = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
+            poll(&mut watched, PollTimeout::NONE)
+                .or_else(|error| (error == nix::Error::EINTR).then_some(0).ok_or(error))?;
+            let [driver_is_gone, _, has_order] = watched.map(|source| source.any() == Some(true));
+            if driver_is_gone || self.was_told_to_end()? {
+                return Ok(());
+            }
+            while let Some((pid, signal)) = self.reap() {
+                self.report_exit(pid, signal)?;
+            }
+            if has_order && let FromHead::Supervisor(order) = frame::receive(self.head())? {
+                self.obey(order)?;
+            }
+        }
+    }
+
+    fn was_told_to_end(&self) -> io::Result<bool> {
+        let mut was_told = false;
+        while let Some(signal) = self.signals.read_signal()? {
+            was_told |= signal.ssi_signo != Signal::SIGCHLD as u32;
+        }
+        Ok(was_told)
+    }
+
+    fn obey(&mut self, order: SupervisorOrder) -> io::Result<()> {
+        match order {
+            SupervisorOrder::Fork => {
+                if self.quick_crashes > FREE_CRASHES {
+                    std::thread::sleep(CRASH_LOOP);
+                }
+                if self.fork_worker().is_err() {
+                    // To the head this is a worker that ended before it joined, and it asks again.
+                    self.quick_crashes += 1;
+                    self.report_exit(Pid::from_raw(0), None)?;
+                }
+            }
+            SupervisorOrder::Kill(protocol::Pid(pid)) => {
+                // One that has been reaped has been reported, and its number may be another's.
+                let child = self.children.iter().find(|(child, _)| child.as_raw() as u32 == pid);
+                child.inspect(|&&(child, _)| _ = kill(child, Signal::SIGKILL));
+            }
+        }
+        Ok(())
+    }
+
+    fn report_exit(&self, pid: Pid, signal: Option<i32>) -> io::Result<()> {
+        frame::send(
+            self.head(),
+            &ToHead::Exited { pid: protocol::Pid(pid.as_raw() as u32), signal },
+        )
+    }
+
+    /// The next child of ours that has ended, with the signal that ended it.
+    fn reap(&mut self) -> Option<(Pid, Option<i32>)> {
+        loop {
+            let (pid, signal, has_failed) = match waitpid(None, Some(WaitPidFlag::WNOHANG)).ok()? {
+                WaitStatus::Exited(pid, status) => (pid, None, status != 0),
+                WaitStatus::Signaled(pid, signal, _) => (pid, Some(signal as i32), true),
+                _ => return None,
+            };
+            // Any other is an orphan of some task's.
+            if let Some(position) = self.children.iter().position(|&(child, _)| child == pid) {
+                let (_, forked) = self.children.swap_remove(position);
+                self.quick_crashes = if has_failed && forked.elapsed() < CRASH_LOOP {
+                    self.quick_crashes + 1
+                } else {
+                    0
+                };
+                let _ = killpg(pid, Signal::SIGKILL);
+                return Some((pid, signal));
+            }
+        }
+    }
+
+    fn clean_up(&mut self) {
+        // The head then dismisses the workers and ends.
+        self.head = None;
+        let deadline = Instant::now() + GRACE;
+        while !self.children.is_empty()
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+        {
+            if self.reap().is_none() {
+                let _ = poll(
+                    &mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)],
+                    left.as_millis() as u16 + 1,
+                );
+                let _ = self.was_told_to_end();
+            }
+        }
+        self.children.iter().for_each(|&(child, _)| _ = killpg(child, Signal::SIGKILL));
+        let _ = fs::remove_dir_all(&self.plan.folder);
+        // What left its group has become our child by now, or does when its parent dies.
+        let list = format!("/proc/self/task/{}/children", std::process::id());
+        while let Some(orphans) =
+            fs::read_to_string(&list).ok().filter(|orphans| !orphans.is_empty())
+        {
+            let orphans =
+                orphans.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw);
+            let killed: Vec<_> =
+                orphans.filter(|&orphan| kill(orphan, Signal::SIGKILL).is_ok()).collect();
+            if killed.iter().filter(|&&orphan| waitpid(orphan, None).is_ok()).count() == 0 {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Listening on and connecting to TCP addresses.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt,
+};
+
+use super::stream::Stream;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Listens on `host`, or on every interface of both families.
+pub(crate) fn listen(host: Option<&str>, port: u16) -> io::Result<TcpListener> {
+    let Some(host) = host else {
+        return match listen_on((Ipv6Addr::UNSPECIFIED, port).into()) {
+            Err(error) if error.kind() != ErrorKind::AddrInUse => {
+                listen_on((Ipv4Addr::UNSPECIFIED, port).into())
+            }
+            result => result,
+        };
+    };
+    first_that_works((host, port), listen_on)
+}
+
+fn listen_on(address: SocketAddr) -> io::Result<TcpListener> {
+    let family = if address.is_ipv6() { AddressFamily::Inet6 } else { AddressFamily::Inet };
+    let listener = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    socket::setsockopt(&listener, sockopt::ReuseAddr, &true)?;
+    if address.is_ipv6() {
+        socket::setsockopt(&listener, sockopt::Ipv6V6Only, &false)?;
+    }
+    socket::bind(listener.as_raw_fd(), &SockaddrStorage::from(address))?;
+    // Hundreds of workers may join at once, which the standard backlog would make wait a second.
+    socket::listen(&listener, Backlog::MAXCONN)?;
+    Ok(listener.into())
+}
+
+/// Connects to `host:port`.
+pub(crate) fn connect(address: &str) -> io::Result<Stream> {
+    first_that_works(address, |address| {
+        let socket = TcpStream::connect_timeout(&address, CONNECT_PATIENCE)?;
+        // Trying a local port again and again can end with a socket connected to itself.
+        if socket.local_addr()? == address {
+            return Err(ErrorKind::ConnectionRefused.into());
+        }
+        Stream::tcp(socket)
+    })
+}
+
+fn first_that_works<T>(
+    name: impl ToSocketAddrs,
+    attempt: impl Fn(SocketAddr) -> io::Result<T>,
+) -> io::Result<T> {
+    let mut result = Err(ErrorKind::AddrNotAvailable.into());
+    for address in name.to_socket_addrs()? {
+        result = result.or_else(|_| attempt(address));
+    }
+    result
+}
+
+/// The address of this end of `stream`.
+pub(crate) fn local_ip(stream: &Stream) -> Option<IpAddr> {
+    match stream {
+        Stream::Tcp(socket) => Some(socket.local_addr().ok()?.ip().to_canonical()),
+        Stream::Unix(_) => None,
+    }
+}

@@ -1,0 +1,178 @@
+//! Serves `/metrics` to anybody, at a bounded cost.
+//!
+//! tiny_http sets no limit on connections, headers or time, so no client ever talks to it. A gate
+//! waits for a whole request, and one thread relays the first line of one request at a time, over
+//! a socket that has no name.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::TcpListener;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::Duration;
+use std::{env, thread};
+
+use crossbeam::channel::{Sender, bounded};
+use nix::fcntl::OFlag;
+use tiny_http::{Header, Method, Request, Response, Server};
+
+use super::gate::{Gate, Guard, Verdict};
+use super::stream::{Listener, Stream};
+use crate::util::spawn;
+
+/// Further requests are dropped while this many wait for an answer.
+const MAX_WAITING: usize = 32;
+const RELAY_PATIENCE: Duration = Duration::from_secs(2);
+const RESTART_PAUSE: Duration = Duration::from_millis(100);
+const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Answers `/metrics` on `listener` with what `render` gives, for the rest of the process's life.
+pub(crate) fn serve_metrics(
+    listener: TcpListener,
+    render: impl Fn() -> String + Send + 'static,
+) -> io::Result<()> {
+    let (hidden, door) = Door::new()?;
+    let (queue, scrapes) = bounded::<Scrape>(MAX_WAITING);
+    spawn("metrics", move || serve(&hidden, &render))?;
+    // A relay that fails hangs up, which is all that its client could be told.
+    spawn("relay", move || scrapes.iter().for_each(|scrape| _ = scrape.relay(&door)))?;
+    Gate::spawn(vec![Listener::Tcp(listener)], Requests(queue))
+}
+
+fn serve(listener: &UnixListener, render: &impl Fn() -> String) -> ! {
+    // A server stops accepting for good when descriptors run out, so another takes its place.
+    loop {
+        if let Ok(Ok(server)) = listener.try_clone().map(|it| Server::from_listener(it, None)) {
+            server.incoming_requests().for_each(|request| _ = answer(request, render));
+        }
+        thread::sleep(RESTART_PAUSE);
+    }
+}
+
+fn answer(request: Request, render: impl Fn() -> String) -> io::Result<()> {
+    let header = |name: &str, value: &str| Header::from_bytes(name, value).expect("it is ASCII");
+    let response = match (request.url().split('?').next(), request.method()) {
+        (Some("/metrics"), Method::Get | Method::Head) => {
+            Response::from_data(render()).with_header(header("Content-Type", PROMETHEUS_TEXT))
+        }
+        (Some("/metrics"), _) => {
+            Response::from_data([]).with_status_code(405).with_header(header("Allow", "GET, HEAD"))
+        }
+        _ => Response::from_string("try /metrics\n").with_status_code(404),
+    };
+    request.respond(response.with_chunked_threshold(usize::MAX))
+}
+
+/// The only way to a Unix socket whose file has been removed.
+///
+/// An abstract address would need no file, but every user of the host could connect to it.
+struct Door(File);
+
+impl Door {
+    fn new() -> io::Result<(UnixListener, Self)> {
+        Self::new_in(Path::new("/dev/shm")).or_else(|_| Self::new_in(&env::temp_dir()))
+    }
+
+    fn new_in(folder: &Path) -> io::Result<(UnixListener, Self)> {
+        let name = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+        let path = folder.join(format!("dista-{name:x}.http"));
+        let listener = UnixListener::bind(&path)?;
+        let file = File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(&path);
+        fs::remove_file(path)?;
+        Ok((listener, Self(file?)))
+    }
+
+    fn connect(&self) -> io::Result<Stream> {
+        // tiny_http panics unless there are descriptors for this end, its own and a copy of that.
+        drop([self.0.try_clone()?, self.0.try_clone()?, self.0.try_clone()?]);
+        UnixStream::connect(format!("/proc/self/fd/{}", self.0.as_raw_fd())).map(Stream::Unix)
+    }
+}
+
+struct Scrape {
+    client: Stream,
+    request_line: String,
+}
+
+impl Scrape {
+    fn relay(self, door: &Door) -> io::Result<()> {
+        let mut server = &door.connect()?;
+        server.set_read_timeout(Some(RELAY_PATIENCE))?;
+        server
+            .write_all(format!("{}\r\nConnection: close\r\n\r\n", self.request_line).as_bytes())?;
+        let mut response = Vec::new();
+        server.read_to_end(&mut response)?;
+        // tiny_http will not send this header, and without it clients reuse the connection.
+        let status = response.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
+        let response = [status, b"Connection: close\r\n", &response[status.len()..]].concat();
+        self.client.set_write_timeout(Some(RELAY_PATIENCE))?;
+        (&self.client).write_all(&response)
+    }
+}
+
+/// Admits whole HTTP/1 requests to a queue.
+struct Requests(Sender<Scrape>);
+
+impl Guard for Requests {
+    type Visit = ();
+
+    const OPENING_BYTES: usize = 8 << 10;
+
+    fn greet(&mut self, _: &Stream) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn judge(&mut self, (): &(), opening: &[u8], _: &Stream) -> Verdict {
+        let text = String::from_utf8_lossy(opening);
+        // A later version would leave one of tiny_http's threads waiting for itself.
+        let is_http_1 = |line: &str| {
+            line.is_ascii() && matches!(line.split(' ').nth(2), Some("HTTP/1.0" | "HTTP/1.1"))
+        };
+        if !text.lines().any(str::is_empty) {
+            Verdict::Undecided
+        } else if text.lines().next().is_some_and(|line| is_http_1(line.trim())) {
+            Verdict::Admit
+        } else {
+            Verdict::Reject
+        }
+    }
+
+    fn admit(&mut self, client: Stream, opening: Vec<u8>) {
+        let request_line = String::from_utf8_lossy(&opening).lines().take(1).collect();
+        let _ = self.0.try_send(Scrape { client, request_line });
+    }
+}
+
+/// Serves metrics on `port`, if there is one, and says so on stdout.
+pub(crate) fn offer_metrics(
+    host: Option<&str>,
+    port: Option<u16>,
+    render: impl Fn() -> String + Send + 'static,
+) {
+    if let Some(port) = port.and_then(|port| try_metrics(host, port, render)) {
+        crate::util::announce(format_args!("dista metrics on port {port}"));
+    }
+}
+
+/// Returns the port that it got. Failing is only a warning, because the processes of a shell loop
+/// share the variable.
+pub(crate) fn try_metrics(
+    host: Option<&str>,
+    port: u16,
+    render: impl Fn() -> String + Send + 'static,
+) -> Option<u16> {
+    let served = super::address::listen(host, port).and_then(|listener| {
+        let port = listener.local_addr()?.port();
+        serve_metrics(listener, render).map(|()| port)
+    });
+    served
+        .inspect_err(|cause| {
+            crate::util::warn(format_args!("dista: no metrics on port {port}: {cause}"))
+        })
+        .ok()
+}
+
+#[cfg(test)]
+mod tests;

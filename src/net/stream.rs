@@ -1,0 +1,130 @@
+//! One type for TCP and Unix sockets, so that nothing above it cares which it has.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
+
+use nix::sys::socket::{self, MsgFlags, sockopt};
+
+/// Lets a burst of inline values leave in one write. The kernel may grant less.
+const UNIX_SEND_BUFFER_BYTES: usize = 4 << 20;
+
+/// A connected socket.
+#[derive(Debug)]
+pub(crate) enum Stream {
+    Tcp(TcpStream),
+    Unix(UnixStream),
+}
+
+macro_rules! either {
+    ($kind:ident, $value:expr, $socket:ident => $body:expr) => {
+        match $value {
+            $kind::Tcp($socket) => $body,
+            $kind::Unix($socket) => $body,
+        }
+    };
+}
+
+impl Stream {
+    pub(crate) fn tcp(socket: TcpStream) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        // Links without heartbeats must still end some day when the other host vanishes.
+        socket::setsockopt(&socket, sockopt::KeepAlive, &true)?;
+        Ok(Self::Tcp(socket))
+    }
+
+    pub(crate) fn unix(socket: UnixStream) -> io::Result<Self> {
+        socket::setsockopt(&socket, sockopt::SndBuf, &UNIX_SEND_BUFFER_BYTES)?;
+        Ok(Self::Unix(socket))
+    }
+
+    pub(crate) fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        either!(Self, self, socket => socket.set_nonblocking(nonblocking))
+    }
+
+    pub(crate) fn set_read_timeout(&self, limit: Option<Duration>) -> io::Result<()> {
+        either!(Self, self, socket => socket.set_read_timeout(limit))
+    }
+
+    pub(crate) fn set_write_timeout(&self, limit: Option<Duration>) -> io::Result<()> {
+        either!(Self, self, socket => socket.set_write_timeout(limit))
+    }
+
+    fn send(&self, bytes: &[u8], flags: MsgFlags) -> io::Result<usize> {
+        // The program may not ignore SIGPIPE, and a guest must not change that.
+        Ok(socket::send(self.as_fd().as_raw_fd(), bytes, flags | MsgFlags::MSG_NOSIGNAL)?)
+    }
+
+    /// Fails only on a socket that has already ended, which is what the caller wants.
+    pub(crate) fn shutdown(&self, how: Shutdown) {
+        let _ = either!(Self, self, socket => socket.shutdown(how));
+    }
+}
+
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        either!(Self, self, socket => socket.as_fd())
+    }
+}
+
+impl Read for &Stream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match socket::recv(self.as_fd().as_raw_fd(), buffer, MsgFlags::empty()) {
+                Err(nix::Error::EINTR) => {}
+                result => return Ok(result?),
+            }
+        }
+    }
+}
+
+impl Write for &Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.send(bytes, MsgFlags::empty())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Writes to a blocking socket without blocking.
+pub(crate) struct Hurried<'a>(pub(crate) &'a Stream);
+
+impl Write for Hurried<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.send(bytes, MsgFlags::MSG_DONTWAIT)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A listening socket.
+#[derive(Debug)]
+pub(crate) enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+impl Listener {
+    pub(crate) fn accept(&self) -> io::Result<Stream> {
+        match self {
+            Self::Tcp(listener) => Stream::tcp(listener.accept()?.0),
+            Self::Unix(listener) => Stream::unix(listener.accept()?.0),
+        }
+    }
+
+    pub(crate) fn set_nonblocking(&self) -> io::Result<()> {
+        either!(Self, self, listener => listener.set_nonblocking(true))
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        either!(Self, self, listener => listener.as_fd())
+    }
+}

@@ -1,0 +1,106 @@
+//! Turns a function's own error into ours, keeping as much of it as its type allows.
+//!
+//! The macros call `(&&&Failure::new(error)).convert()`, and method lookup takes the first of the
+//! three traits whose bound holds.
+
+use std::cell::Cell;
+use std::error::Error as StdError;
+use std::fmt::Display;
+use std::ops::Deref;
+
+use super::Type;
+use crate::error::{Error, ErrorKind};
+
+/// A function's error, on its way to becoming an [`Error`].
+pub struct Failure<E>(Cell<Option<E>>);
+
+impl<E> Failure<E> {
+    /// Wraps `error`.
+    pub fn new(error: E) -> Self {
+        Self(Cell::new(Some(error)))
+    }
+
+    fn take(&self) -> E {
+        self.0.take().expect("converted once")
+    }
+}
+
+/// `anyhow::Error` and its like.
+pub trait ViaDeref {
+    /// Converts it.
+    fn convert(&self) -> Error;
+}
+
+impl<E: Deref<Target = dyn StdError + Send + Sync>> ViaDeref for &&Failure<E> {
+    fn convert(&self) -> Error {
+        with_causes(&*self.take())
+    }
+}
+
+/// Standard errors, boxed or not.
+pub trait ViaBox {
+    /// Converts it.
+    fn convert(&self) -> Error;
+}
+
+impl<E: Into<Box<dyn StdError>>> ViaBox for &Failure<E> {
+    fn convert(&self) -> Error {
+        with_causes(&*self.take().into())
+    }
+}
+
+/// Anything else that can be shown.
+pub trait ViaDisplay<E> {
+    /// Converts it.
+    fn convert(&self) -> Error
+    where
+        E: Display;
+}
+
+impl<E> ViaDisplay<E> for Failure<E> {
+    fn convert(&self) -> Error
+    where
+        E: Display,
+    {
+        Error::new(ErrorKind::Task, self.take().to_string())
+    }
+}
+
+fn with_causes(error: &(dyn StdError + 'static)) -> Error {
+    let (mut kind, mut text) = (ErrorKind::Task, String::new());
+    for cause in std::iter::successors(Some(error), |&error| error.source()) {
+        kind = cause.downcast_ref::<Error>().map_or(kind, Error::kind);
+        // Some errors already end with their cause.
+        let cause = cause.to_string();
+        if !text.ends_with(&cause) {
+            text += if text.is_empty() { "" } else { ": " };
+            text += &cause;
+        }
+    }
+    Error::new(kind, text)
+}
+
+/// Has no implementations. It puts our words on a `Result` that would pass for a value.
+#[diagnostic::on_unimplemented(
+    message = "this return type is a `Result` under another name",
+    label = "its errors would count as results",
+    note = "dista recognises failure by the name `Result`: write `Result<T, {Self}>` here"
+)]
+pub trait NamedResult {}
+
+impl<T, E> Type<Result<T, E>> {
+    /// Does not compile.
+    pub fn refuse_result(self)
+    where
+        E: NamedResult,
+    {
+    }
+}
+
+/// Any type but a `Result`.
+pub trait NoResult: Sized {
+    /// Compiles.
+    fn refuse_result(self) {}
+}
+
+impl<T> NoResult for Type<T> {}

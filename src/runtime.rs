@@ -1,0 +1,156 @@
+//! Reads the settings and picks this process's role.
+
+use std::num::NonZeroU32;
+use std::ops::Deref;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::checkpoint::Checkpoints;
+use crate::client::{Client, IdSource, Session};
+use crate::config::{Builder, Config, Role};
+use crate::error::{Error, Result};
+use crate::id::Origin;
+use crate::local::LocalCluster;
+use crate::net::join::{greet, join};
+use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous};
+use crate::net::token::Token;
+use crate::net::uplink::Uplink;
+use crate::protocol::{self, Contact, Hello, Member, Options};
+use crate::shm::Store;
+use crate::transfer::Holder;
+use crate::{head, registry, worker};
+
+/// A driver: the process that submits work. It derefs to [`Client`].
+///
+/// Dropping it ends its tasks and actors, and in local mode every process and file that it made.
+pub struct Runtime {
+    client: Client,
+    pump: Option<JoinHandle<()>>,
+    _cluster: Option<LocalCluster>,
+}
+
+impl Runtime {
+    /// Starts with the settings in the environment. See [`Builder::start`].
+    pub fn start() -> Result<Self> {
+        Self::builder().start()
+    }
+
+    /// Settings that win over the environment.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    fn drive(config: &Config) -> Result<Self> {
+        let (origin, build) = (Origin::random(), registry::build(config)?);
+        let hello = Hello {
+            origin,
+            role: protocol::Role::Driver(Member::this_process(build.clone(), config)),
+        };
+        let (token, cluster, neighbours, store, stream, welcome);
+        if let Some(address) = &config.head {
+            (token, cluster) = (Token::find(config)?, None);
+            store = Store::open(config, 1)?;
+            neighbours = Rendezvous::open(&config.store_dir())?;
+            (stream, welcome) = join(address, &token, config.connect_timeout(), |_| hello.clone())?;
+        } else {
+            // The workers would only find this out one by one.
+            config.checkpoint_uri.as_deref().map(Checkpoints::open).transpose()?;
+            token = Token::random();
+            let started = LocalCluster::start(config, &build, &token)?;
+            store = Store::open(config, 1)?;
+            Rendezvous::open(&config.store_dir())?.sweep();
+            neighbours = Rendezvous::open(&started.folder)?;
+            stream = neighbours.connect(HEAD_SOCKET)?;
+            welcome = greet(&stream, &token, "the head", &hello)?;
+            cluster = Some(started);
+        }
+
+        let contact = Contact { origin, address: None };
+        let holder =
+            Holder { contact, store, token, neighbours: Some(neighbours), shm: config.shm() };
+        let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
+        let pump = Some(session.uplink.start(session.clone())?);
+        let mut options = Options { retries: config.task_retries(), timeout_micros: None };
+        config.task_timeout().inspect(|&limit| options.set_timeout(limit));
+        let client = Client::new(session, IdSource::new(origin, 0), options, None);
+        let runtime = Self { client, pump, _cluster: cluster };
+        if config.head.is_none() {
+            runtime.await_workers(config)?;
+        }
+        Ok(runtime)
+    }
+
+    fn await_workers(&self, config: &Config) -> Result<()> {
+        let (start, wanted) = (Instant::now(), config.worker_count());
+        while self.stats()?.workers.len() < wanted {
+            if start.elapsed() > config.connect_timeout().max(Duration::from_secs(5)) {
+                return Err(Error::io(
+                    "local mode",
+                    format!("its {wanted} workers did not all start"),
+                ));
+            }
+            thread::sleep((start.elapsed() / 4).min(Duration::from_millis(10)));
+        }
+        Ok(())
+    }
+}
+
+impl Builder {
+    /// Takes this process's role. Call it first in `main`: what comes before runs in every role.
+    ///
+    /// With no head and no role, it forks a head and workers and drives them. With a head, it
+    /// drives that. As a head or a worker it serves and then exits the process, and returns only an
+    /// error that keeps it from serving.
+    pub fn start(self) -> Result<Runtime> {
+        if worker::is_this_process() {
+            return Err(Error::config(
+                "a runtime cannot start inside a task; give the task a first parameter `&Client`",
+            ));
+        }
+        let config = Config::new(self)?;
+        match (config.role, &config.head) {
+            (Some(Role::Head), _) => {
+                head::serve_cluster(
+                    &config,
+                    Some(registry::build(&config)?),
+                    head::DEFAULT_PIPELINE,
+                )?;
+                std::process::exit(0)
+            }
+            (Some(Role::Worker), Some(head)) => match worker::serve_cluster(&config, head)? {},
+            (Some(Role::Worker), None) => {
+                Err(Error::config("DISTA_ROLE=worker needs DISTA_HEAD=host:port"))
+            }
+            (None, _) => Runtime::drive(&config),
+        }
+    }
+
+    /// Serves as a head for any number of programs, as `dista head` does, until it is stopped.
+    ///
+    /// `pipeline` is the least number of tasks kept in flight for each slot. With 1, none is sent
+    /// ahead.
+    pub fn serve_any_build(self, pipeline: NonZeroU32) -> Result<()> {
+        head::serve_cluster(&Config::new(self)?, None, pipeline.get())
+    }
+}
+
+impl Deref for Runtime {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.client.session().shut_down();
+        self.pump.take().map(JoinHandle::join);
+    }
+}
+
+impl std::fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Runtime").field("client", &self.client).finish_non_exhaustive()
+    }
+}

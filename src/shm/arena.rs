@@ -1,0 +1,259 @@
+//! One file of a store, and the ranges in it.
+//!
+//! A range is *cold* (it has no pages), *in use* (a [`Draft`] or an [`Extent`] owns it) or *warm*
+//! (free, with its pages kept). Filling a warm range is several times faster than a cold one.
+//!
+//! Only dropping its owner frees a range. Every reader holds that owner: directly in this process,
+//! and through a lease in another. So bytes never change under a reader.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use memmap2::{Advice, MmapRaw};
+use nix::fcntl::{FallocateFlags, fallocate, posix_fallocate};
+
+use super::ranges::{Range, Ranges};
+use super::view::{Tier, View};
+use crate::codec::Shared;
+use crate::id::Origin;
+use crate::util::{lock, spawn};
+
+/// Ranges start on a page, so that each can give its pages back alone.
+const PAGE_BYTES: u64 = 4096;
+/// Warm pages go back once nothing has been stored for this long.
+const IDLE: Duration = Duration::from_secs(1);
+/// The most that a memory file spans, so that a generous budget still fits the address space.
+const MAX_SPAN_BYTES: u64 = if usize::BITS < 64 { 256 << 20 } else { 512 << 30 };
+const DISK_WRITE_BYTES: usize = 1 << 20;
+
+pub(super) struct Arena {
+    view: View,
+    tier: Tier,
+    budget: u64,
+    space: Mutex<Space>,
+}
+
+struct Space {
+    cold: Ranges,
+    warm: Ranges,
+    /// The bytes that are warm or in use.
+    resident: u64,
+    last_allocation: Instant,
+    has_janitor: bool,
+}
+
+impl Arena {
+    pub(super) fn create(folder: &Path, tier: Tier, budget: u64) -> io::Result<Arc<Self>> {
+        let path = folder.join(format!("dista-{}.store", Origin::random()));
+        let file =
+            OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+        fs::remove_file(path)?;
+        let (span, whole) = match tier {
+            Tier::Disk => (budget, None),
+            Tier::Memory => {
+                // Twice the budget leaves room for the gaps between values. Holes cost nothing.
+                let span = (budget.min(MAX_SPAN_BYTES / 2) * 2).max(1).next_multiple_of(PAGE_BYTES);
+                file.set_len(span)?;
+                (span, Some(Arc::new(MmapRaw::map_raw(&file)?)))
+            }
+        };
+        let (mut cold, warm) = (Ranges::default(), Ranges::default());
+        cold.insert(Range { start: 0, len: span });
+        let last_allocation = Instant::now();
+        let space = Space { cold, warm, resident: 0, last_allocation, has_janitor: false };
+        Ok(Arc::new(Self { view: View { file, whole }, tier, budget, space: Mutex::new(space) }))
+    }
+
+    pub(super) fn allocate(self: &Arc<Self>, len: u64) -> io::Result<Draft> {
+        let rounded = len.max(1).next_multiple_of(PAGE_BYTES);
+        let warm = {
+            let mut space = lock(&self.space);
+            space.last_allocation = Instant::now();
+            space.warm.take(rounded)
+        };
+        let range = warm.map_or_else(|| self.take_cold(rounded), Ok)?;
+        Ok(Draft { extent: Extent { arena: Arc::clone(self), range, len }, written: 0 })
+    }
+
+    fn take_cold(&self, len: u64) -> io::Result<Range> {
+        if len > self.budget {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        // Warm ranges that do not fit make way, so the file never outgrows its values' peak.
+        self.cool(len);
+        let range = {
+            let mut space = lock(&self.space);
+            let fits = space.resident + len <= self.budget;
+            let range = fits.then(|| space.cold.take(len)).flatten();
+            space.resident += range.map_or(0, |range| range.len);
+            range.ok_or(io::ErrorKind::StorageFull)?
+        };
+        // Writing through a mapping into a full folder would be SIGBUS. This is an error instead.
+        let reserved = loop {
+            match posix_fallocate(&self.view.file, range.start as _, range.len as _) {
+                Err(nix::Error::EINTR) => {}
+                result => break result,
+            }
+        };
+        reserved.inspect_err(|_| self.give_back(range))?;
+        if let Some(whole) = &self.view.whole {
+            // Only a saving: one call in place of a fault for each page.
+            let _ = whole.advise_range(Advice::PopulateWrite, range.start as usize, len as usize);
+        }
+        Ok(range)
+    }
+
+    /// Turns up to `limit` warm bytes cold.
+    fn cool(&self, mut limit: u64) {
+        while limit > 0 {
+            let Some(range) = lock(&self.space).warm.take_smallest(limit) else { return };
+            self.give_back(range);
+            limit -= range.len;
+        }
+    }
+
+    /// Slow, so it holds no lock meanwhile.
+    fn give_back(&self, range: Range) {
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        // A file system without holes keeps the blocks, and the range is still good for reuse.
+        let _ = fallocate(&self.view.file, punch, range.start as _, range.len as _);
+        let mut space = lock(&self.space);
+        space.resident -= range.len;
+        space.cold.insert(range);
+    }
+
+    pub(super) fn trim(&self) {
+        self.cool(u64::MAX);
+    }
+
+    pub(super) fn resident_bytes(&self) -> u64 {
+        lock(&self.space).resident
+    }
+
+    fn release(self: &Arc<Self>, range: Range) {
+        let mut space = lock(&self.space);
+        space.warm.insert(range);
+        if !space.has_janitor {
+            let arena = Arc::downgrade(self);
+            space.has_janitor = spawn("janitor", move || Self::trim_when_idle(&arena)).is_ok();
+        }
+    }
+
+    fn trim_when_idle(arena: &Weak<Self>) {
+        loop {
+            thread::sleep(IDLE / 4);
+            let Some(arena) = arena.upgrade() else { return };
+            if lock(&arena.space).last_allocation.elapsed() >= IDLE {
+                arena.trim();
+            }
+            let mut space = lock(&arena.space);
+            space.has_janitor = !space.warm.is_empty();
+            if !space.has_janitor {
+                return;
+            }
+        }
+    }
+}
+
+/// A range that is being written, from its start to its end.
+pub(crate) struct Draft {
+    extent: Extent,
+    written: u64,
+}
+
+impl Draft {
+    /// The part that is not yet written, if it is in memory.
+    fn unwritten(&mut self) -> Option<&mut [u8]> {
+        let Extent { arena, range, len } = &self.extent;
+        let (start, len) = ((range.start + self.written) as usize, (len - self.written) as usize);
+        let whole = arena.view.whole.as_ref()?;
+        // SAFETY: the range lies in the writable mapping, has its pages, and is this draft's alone.
+        Some(unsafe { std::slice::from_raw_parts_mut(whole.as_mut_ptr().add(start), len) })
+    }
+
+    /// Fills the draft from `source`, straight into memory if it is there.
+    pub(crate) fn read_from(mut self, mut source: impl Read) -> io::Result<Extent> {
+        if let Some(unwritten) = self.unwritten() {
+            source.read_exact(unwritten)?;
+        } else {
+            let mut source =
+                BufReader::with_capacity(DISK_WRITE_BYTES, source.take(self.extent.len));
+            if io::copy(&mut source, &mut self)? < self.extent.len {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(self.extent)
+    }
+
+    pub(crate) fn write_from<'a>(
+        mut self,
+        mut pieces: impl Iterator<Item = &'a [u8]>,
+    ) -> io::Result<Extent> {
+        pieces.try_for_each(|piece| self.write_all(piece))?;
+        assert_eq!(self.written, self.extent.len, "the pieces are as long as was said");
+        Ok(self.extent)
+    }
+}
+
+impl Write for Draft {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        assert!(self.written + bytes.len() as u64 <= self.extent.len, "a draft cannot grow");
+        let position = self.extent.range.start + self.written;
+        match self.unwritten() {
+            Some(unwritten) => unwritten[..bytes.len()].copy_from_slice(bytes),
+            None => self.extent.file().write_all_at(bytes, position)?,
+        }
+        self.written += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A stored value. Its bytes stay as they are until it is dropped.
+pub(crate) struct Extent {
+    arena: Arc<Arena>,
+    range: Range,
+    len: u64,
+}
+
+impl Extent {
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub(crate) fn start(&self) -> u64 {
+        self.range.start
+    }
+
+    pub(crate) fn tier(&self) -> Tier {
+        self.arena.tier
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.arena.view.file
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.file().as_raw_fd()
+    }
+
+    pub(crate) fn bytes(self: &Arc<Self>) -> io::Result<Shared> {
+        // SAFETY: the range is written and given back only after this extent is dropped.
+        unsafe { self.arena.view.bytes(self.range.start, self.len, Arc::clone(self)) }
+    }
+}
+
+impl Drop for Extent {
+    fn drop(&mut self) {
+        self.arena.release(self.range);
+    }
+}

@@ -1,0 +1,90 @@
+//! The store: where a process keeps its large values.
+//!
+//! A store is two private files without names, one in shared memory and one on disk for what does
+//! not fit. Values are ranges of those files, so their number costs no descriptors, and the kernel
+//! frees everything when the last process that uses a file ends.
+
+mod arena;
+mod budget;
+mod ranges;
+mod view;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use self::arena::Arena;
+pub(crate) use self::arena::{Draft, Extent};
+pub(crate) use self::view::{Tier, View};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::util::lock;
+
+/// No disk is larger, and a file this long is made only by writing there.
+const MAX_SPILL_BYTES: u64 = 1 << 60;
+
+pub(crate) struct Store {
+    memory: Arc<Arena>,
+    /// Made on first use, because the temporary folder may be read-only and never needed.
+    disk: Mutex<Option<Arc<Arena>>>,
+    spill_dir: PathBuf,
+    spilled: AtomicU64,
+}
+
+impl Store {
+    /// Opens the store of one of `sharers` processes that divide the host's memory.
+    pub(crate) fn open(config: &Config, sharers: usize) -> Result<Self> {
+        let folder = config.store_dir();
+        let budget = config.store_bytes.unwrap_or_else(|| budget::default(&folder, sharers));
+        let memory = Arena::create(&folder, Tier::Memory, budget).map_err(|cause| {
+            Error::config(format!("cannot use DISTA_STORE_DIR {}: {cause}", folder.display()))
+        })?;
+        let (disk, spilled) = Default::default();
+        let store = Self { memory, disk, spill_dir: config.spill_dir(), spilled };
+        if let Some(folder) = &config.spill_dir {
+            store.disk().map_err(|cause| {
+                Error::config(format!("cannot use DISTA_SPILL_DIR {}: {cause}", folder.display()))
+            })?;
+        }
+        Ok(store)
+    }
+
+    /// Room for `len` bytes, in memory if the budget and the folder have it.
+    pub(crate) fn allocate(&self, len: u64) -> Result<Draft> {
+        self.memory.allocate(len).or_else(|_| {
+            let draft = self.disk().and_then(|disk| disk.allocate(len)).map_err(|cause| {
+                let folder = self.spill_dir.display();
+                let doing = format!("the store is full, and {len} bytes cannot spill to {folder}");
+                Error::io(doing, format!("{cause}; free space there, or set DISTA_SPILL_DIR"))
+            })?;
+            self.spilled.fetch_add(1, Ordering::Relaxed);
+            Ok(draft)
+        })
+    }
+
+    fn disk(&self) -> io::Result<Arc<Arena>> {
+        match &mut *lock(&self.disk) {
+            Some(disk) => Ok(Arc::clone(disk)),
+            none => Ok(none
+                .insert(Arena::create(&self.spill_dir, Tier::Disk, MAX_SPILL_BYTES)?)
+                .clone()),
+        }
+    }
+
+    /// Gives back, now, every page that holds no value.
+    pub(crate) fn trim(&self) {
+        self.memory.trim();
+        lock(&self.disk).iter().for_each(|disk| disk.trim());
+    }
+
+    /// The shared memory in use, whether it holds values or waits to be reused.
+    pub(crate) fn resident_bytes(&self) -> u64 {
+        self.memory.resident_bytes()
+    }
+
+    /// How many values have gone to disk.
+    pub(crate) fn spilled(&self) -> u64 {
+        self.spilled.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,230 @@
+//! Finding a way to a holder, and fetching each value from it once.
+
+use std::io;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Exchange;
+use super::link::{Fetched, Link};
+use super::wire::Opening;
+use crate::codec::Shared;
+use crate::error::{Error, Result};
+use crate::id::{Id, Origin};
+use crate::net::rendezvous::socket_name;
+use crate::net::stream::Stream;
+use crate::net::{address, frame, handshake};
+use crate::protocol::{Contact, HolderReport, Stored, ToHead};
+use crate::util::lock;
+
+/// Whether a fetched value stays at hand for later readers in this process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Keep {
+    Yes,
+    No,
+}
+
+pub(super) struct Copy {
+    value: Fetched,
+    holder: Origin,
+}
+
+/// Our dealings with one other holder.
+#[derive(Default)]
+pub(super) struct Remote {
+    /// Held for a whole fetch, so that whoever comes next finds the copy.
+    turn: Mutex<()>,
+    reach: Mutex<Reach>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+enum Reach {
+    #[default]
+    Unknown,
+    Linked(Arc<Link>),
+    Failed(Error),
+    Gone,
+}
+
+impl Remote {
+    fn set(&self, new: Reach) {
+        let mut reach = lock(&self.reach);
+        match std::mem::replace(&mut *reach, new) {
+            Reach::Linked(link) => link.interrupt(),
+            Reach::Gone => *reach = Reach::Gone,
+            _ => {}
+        }
+        self.changed.notify_all();
+    }
+
+    pub(super) fn give_up(&self) {
+        self.set(Reach::Gone);
+    }
+}
+
+impl Exchange {
+    /// The value `id`, if this process holds it or has a copy.
+    pub(crate) fn at_hand(&self, id: Id) -> Option<Result<Shared>> {
+        self.find(id).map(|value| value.bytes())
+    }
+
+    pub(crate) fn has(&self, id: Id) -> bool {
+        self.find(id).is_some()
+    }
+
+    fn find(&self, id: Id) -> Option<Fetched> {
+        let held = lock(&self.held).get(&id).cloned().map(Fetched::Copied);
+        held.or_else(|| Some(lock(&self.copies).get(&id)?.value.clone()))
+    }
+
+    /// The values `ids`, which are all with `holder`, in one request.
+    pub(crate) fn fetch(&self, holder: &Contact, ids: &[Id], keep: Keep) -> Vec<Result<Shared>> {
+        self.obtain(holder, ids, keep).into_iter().map(|value| value?.bytes()).collect()
+    }
+
+    /// Copies values into our own store, to hold them from now on.
+    pub(crate) fn adopt(&self, values: &[(Id, Stored)]) -> Vec<(Id, Result<Stored>)> {
+        let own = |value: Result<Fetched>| match value? {
+            Fetched::Copied(extent) => Ok(extent),
+            Fetched::Mapped(bytes) => {
+                let bytes = (*bytes).as_ref();
+                self.write(bytes.len(), [bytes].into_iter()).map(Arc::new)
+            }
+        };
+        let mut adopted = Vec::new();
+        for run in values.chunk_by(|a, b| a.1.holder.origin == b.1.holder.origin) {
+            let ids: Vec<_> = run.iter().map(|&(id, _)| id).collect();
+            for (&id, value) in ids.iter().zip(self.obtain(&run[0].1.holder, &ids, Keep::No)) {
+                adopted.push((id, own(value).map(|extent| self.hold(id, extent))));
+                let _copy = lock(&self.copies).remove(&id);
+            }
+        }
+        let count = adopted.iter().filter(|(_, stored)| stored.is_ok()).count();
+        self.adopted.fetch_add(count as u64, Ordering::Relaxed);
+        adopted
+    }
+
+    fn obtain(&self, holder: &Contact, ids: &[Id], keep: Keep) -> Vec<Result<Fetched>> {
+        let remote = self.remote(holder.origin);
+        let _turn = lock(&remote.turn);
+        let found: Vec<_> = ids.iter().map(|&id| self.find(id)).collect();
+        let mut seen = FxHashSet::default();
+        let missing =
+            ids.iter().zip(&found).filter(|(id, found)| found.is_none() && seen.insert(**id));
+        let missing: Vec<_> = missing.map(|(&id, _)| id).collect();
+
+        let fetched = match missing.is_empty() {
+            true => Ok(Vec::new()),
+            false => self.request(&remote, holder, missing.clone()),
+        };
+        let fetched =
+            fetched.map(|values| missing.into_iter().zip(values).collect::<FxHashMap<_, _>>());
+        for (&id, value) in fetched.iter().flatten() {
+            if let Ok(Fetched::Copied(extent)) = value {
+                self.bytes_fetched.fetch_add(extent.len(), Ordering::Relaxed);
+            }
+            if let (Ok(value), Keep::Yes) = (value, keep) {
+                lock(&self.copies).insert(id, Copy { value: value.clone(), holder: holder.origin });
+                self.uplink.send_soon(&ToHead::Holder(HolderReport::Cached(id)));
+            }
+        }
+        let value = |(id, found): (&Id, Option<Fetched>)| {
+            found.map_or_else(|| fetched.as_ref().map_err(Error::clone)?[id].clone(), Ok)
+        };
+        ids.iter().zip(found).map(value).collect()
+    }
+
+    fn request(
+        &self,
+        remote: &Remote,
+        holder: &Contact,
+        ids: Vec<Id>,
+    ) -> Result<Vec<Result<Fetched>>> {
+        let link = self.link(remote, holder)?;
+        link.fetch(ids, self.holder.shm, &self.holder.store).map_err(|cause| {
+            remote.set(Reach::Unknown);
+            let doing = format!("cannot fetch from {}", describe(holder));
+            match cause.kind() {
+                io::ErrorKind::WouldBlock => Error::io(doing, "it has stopped sending"),
+                _ => Error::io(doing, cause),
+            }
+        })
+    }
+
+    fn remote(&self, holder: Origin) -> Arc<Remote> {
+        Arc::clone(lock(&self.remotes).entry(holder).or_default())
+    }
+
+    fn link(&self, remote: &Remote, holder: &Contact) -> Result<Arc<Link>> {
+        if matches!(*lock(&remote.reach), Reach::Unknown) {
+            match holder.address {
+                Some(_) => remote.set(self.reach(self.dial(holder, &Opening::Reader))),
+                None => self.uplink.send(HolderReport::DialMe(holder.origin)),
+            }
+        }
+        let is_unknown = |reach: &mut Reach| matches!(reach, Reach::Unknown);
+        let reach = remote.changed.wait_while(lock(&remote.reach), is_unknown);
+        let mut reach = reach.unwrap_or_else(PoisonError::into_inner);
+        match &*reach {
+            Reach::Linked(link) => Ok(Arc::clone(link)),
+            Reach::Failed(cause) => {
+                let cause = cause.clone();
+                *reach = Reach::Unknown;
+                Err(cause)
+            }
+            Reach::Gone | Reach::Unknown => Err(Error::io(describe(holder), "it has left")),
+        }
+    }
+
+    fn reach(&self, stream: Result<Stream>) -> Reach {
+        let link = stream.and_then(|stream| {
+            stream.set_read_timeout(Some(self.uplink.keepalive() * 2))?;
+            Ok(Link::new(stream))
+        });
+        link.map_or_else(Reach::Failed, Reach::Linked)
+    }
+
+    /// Connects to a worker: through the store's folder if it listens there, and else over TCP.
+    pub(super) fn dial(&self, worker: &Contact, opening: &Opening) -> Result<Stream> {
+        let name = describe(worker);
+        let near = self
+            .holder
+            .neighbours
+            .as_ref()
+            .map(|folder| folder.connect(&socket_name(worker.origin)));
+        let stream = near
+            .and_then(Result::ok)
+            .map_or_else(|| address::connect(worker.address.as_deref().unwrap_or_default()), Ok);
+        let stream = stream.map_err(|cause| {
+            Error::io(format!("cannot reach {name}"), format!("{cause}; check its DISTA_ADVERTISE"))
+        })?;
+        handshake::dial(&stream, &self.holder.token, &name)?;
+        frame::send(&stream, opening).map_err(|cause| Error::io(name, cause))?;
+        Ok(stream)
+    }
+
+    /// The outcome of asking `driver` to connect to us.
+    pub(crate) fn dialled_by(&self, driver: Origin, stream: Result<Stream>) {
+        let remote = lock(&self.remotes).get(&driver).cloned();
+        remote.inspect(|remote| remote.set(self.reach(stream)));
+    }
+
+    /// Stops waiting for a holder that has left, and lets go of its memory.
+    pub(crate) fn forget(&self, holder: Origin) {
+        let Some(remote) = lock(&self.remotes).remove(&holder) else { return };
+        remote.give_up();
+        let is_its_memory = |_: &Id, copy: &mut Copy| {
+            copy.holder == holder && matches!(copy.value, Fetched::Mapped(_))
+        };
+        let _copies: Vec<_> = lock(&self.copies).extract_if(is_its_memory).collect();
+    }
+}
+
+fn describe(holder: &Contact) -> String {
+    holder
+        .address
+        .as_ref()
+        .map_or("the driver".into(), |address| format!("the worker at {address}"))
+}

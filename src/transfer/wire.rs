@@ -1,0 +1,42 @@
+//! What a reader and a holder say to each other.
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::{Id, Origin};
+use crate::shm::Tier;
+
+/// The dialler's first message.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Opening {
+    /// The dialler will read.
+    Reader,
+    /// The dialler is this driver, which was asked to connect and will serve.
+    Holder(Origin),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    /// Answered with a list of offers, and then with what each of them announces, in order.
+    Fetch { ids: Vec<Id>, may_map: bool },
+    /// The reader no longer sees this range.
+    Return(LeaseId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct LeaseId(pub(super) u64);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Offer {
+    Missing,
+    /// The file's descriptor follows, if this is the link's first lease in that tier.
+    Lent {
+        lease: LeaseId,
+        tier: Tier,
+        start: u64,
+        len: u64,
+    },
+    /// The bytes follow.
+    Streamed {
+        len: u64,
+    },
+}

@@ -1,0 +1,147 @@
+//! How a worker's process ends: drained, stopped, or started afresh.
+//!
+//! Running the executable again is the one way to be rid of a head's work, because a thread in user
+//! code cannot be stopped. In local mode the worker exits instead, and another is forked.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use crossbeam::channel::bounded;
+use nix::sys::signal::{SigSet, Signal};
+
+use super::Worker;
+use crate::net::rendezvous::socket_name;
+use crate::process::{exit, flush_output};
+use crate::protocol::{Dismissal, WorkerReport};
+use crate::util::{announce, counted, lock, spawn, warn};
+
+/// How long an ending worker waits for checkpoints that are being written or deleted.
+const ERRAND_PATIENCE: Duration = Duration::from_secs(3);
+/// How long it waits for stdout, whose lock a stuck task may hold.
+const OUTPUT_PATIENCE: Duration = Duration::from_millis(500);
+
+pub(super) struct Life {
+    is_local: bool,
+    /// Has a clone for each errand that should finish before the process ends.
+    errands: Arc<()>,
+}
+
+impl Life {
+    pub(super) fn new(is_local: bool) -> Self {
+        Self { is_local, errands: Arc::default() }
+    }
+
+    pub(super) fn errand(&self) -> impl Send + use<> {
+        Arc::clone(&self.errands)
+    }
+}
+
+pub(super) struct Drain {
+    limit: Duration,
+    deadline: OnceLock<Instant>,
+}
+
+impl Drain {
+    pub(super) fn new(limit: Duration) -> Self {
+        Self { limit, deadline: OnceLock::new() }
+    }
+
+    #[inline]
+    pub(super) fn has_begun(&self) -> bool {
+        self.deadline.get().is_some()
+    }
+}
+
+pub(super) const DRAINED: &str = "dista worker: drained";
+
+impl Worker {
+    pub(super) fn begin_drain(&self) {
+        // Under the pool's lock, so that the head hears of the drain before any task comes back.
+        let state = self.pool.state();
+        if self.drain.deadline.set(Instant::now() + self.drain.limit).is_ok() {
+            self.session.uplink.send(WorkerReport::Draining);
+        }
+        drop(state);
+        self.return_abandoned();
+    }
+
+    /// Gives up if the drain has run out of time, and else says when it will.
+    pub(super) fn watch_drain(&self, now: Instant) -> Option<Instant> {
+        let deadline = *self.drain.deadline.get()?;
+        if now < deadline {
+            return Some(deadline);
+        }
+        let tasks = counted(self.pool.measure().1, "running task");
+        let (results, bytes) = self.session.exchange.holdings();
+        let actor = if lock(&self.mailbox).is_some() { ", and an actor" } else { "" };
+        warn(format_args!(
+            "dista worker: not drained within {:?} (DISTA_DRAIN_SECONDS); leaving behind {tasks} and {} of {bytes} bytes{actor}",
+            self.drain.limit,
+            counted(results, "result"),
+        ));
+        self.session.uplink.send(WorkerReport::Overrun);
+        self.wind_up(None);
+        exit(1)
+    }
+
+    pub(super) fn dismissed(&self, reason: Dismissal) -> ! {
+        let has_drained = reason == Dismissal::Drained || self.drain.has_begun();
+        self.wind_up(has_drained.then_some(DRAINED));
+        if reason == Dismissal::Renew && !has_drained && !self.life.is_local {
+            warn("dista worker: starting afresh, to be rid of a task that does not return");
+            start_afresh();
+        }
+        exit(0)
+    }
+
+    pub(super) fn rejoin(&self, why: &str) -> ! {
+        if self.life.is_local || self.drain.has_begun() {
+            self.dismissed(Dismissal::Stop);
+        }
+        warn(format_args!("dista worker: lost the head ({why}); dropping its work and rejoining"));
+        self.wind_up(None);
+        start_afresh()
+    }
+
+    pub(super) fn remove_socket(&self) {
+        let exchange = &self.session.exchange;
+        exchange.neighbours().inspect(|folder| folder.remove(&socket_name(exchange.origin())));
+    }
+
+    /// Frees what would outlive the process: its socket's name, and the pages of its store that a
+    /// reader's mapping would keep.
+    fn wind_up(&self, last_words: Option<&'static str>) {
+        self.remove_socket();
+        let exchange = &self.session.exchange;
+        exchange.close();
+        exchange.store().trim();
+
+        let deadline = Instant::now() + ERRAND_PATIENCE;
+        while Arc::strong_count(&self.life.errands) > 1 && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
+        let (done, finished) = bounded::<()>(0);
+        let _ = spawn("output", move || {
+            last_words.into_iter().for_each(announce);
+            flush_output();
+            drop(done);
+        });
+        let _ = finished.recv_timeout(OUTPUT_PATIENCE);
+    }
+}
+
+fn start_afresh() -> ! {
+    // A SIGTERM that comes before the new handler is in place then waits for it.
+    let _ = SigSet::from(Signal::SIGTERM).thread_block();
+    // The path keeps the process's name. The link still works if the file has been replaced.
+    let path =
+        env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+    let mut arguments = env::args_os();
+    let cause =
+        Command::new(path).arg0(arguments.next().unwrap_or_default()).args(arguments).exec();
+    warn(format_args!("dista worker: cannot start afresh: {cause}"));
+    exit(1)
+}

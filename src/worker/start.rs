@@ -1,0 +1,230 @@
+//! How a process becomes a worker.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use nix::sys::signal::{SigSet, Signal};
+use signal_hook::consts::SIGTERM;
+use signal_hook::iterator::Signals;
+
+use super::life::{DRAINED, Drain, Life};
+use super::pool::Pool;
+use super::{Clock, Worker, heap, panics};
+use crate::checkpoint::Checkpoints;
+use crate::client::{IdSource, Session};
+use crate::config::{Config, join_address, split_address};
+use crate::error::{Error, Result};
+use crate::id::Origin;
+use crate::net::gate::Gate;
+use crate::net::handshake::TokenGuard;
+use crate::net::join::{greet, join};
+use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous, socket_name};
+use crate::net::stream::{Listener, Stream};
+use crate::net::token::Token;
+use crate::net::uplink::Uplink;
+use crate::net::{address, http};
+use crate::process::{allow_many_descriptors, exit};
+use crate::protocol::{Build, Contact, Hello, Member, Role, Welcome};
+use crate::registry;
+use crate::shm::Store;
+use crate::transfer::Holder;
+use crate::util::{announce, spawn};
+
+static IS_WORKER: AtomicBool = AtomicBool::new(false);
+/// Set once it has joined.
+static WORKER: OnceLock<Arc<Worker>> = OnceLock::new();
+
+pub(crate) fn is_this_process() -> bool {
+    IS_WORKER.load(Relaxed)
+}
+
+/// A worker that has yet to join.
+struct Recruit<'a> {
+    config: &'a Config,
+    origin: Origin,
+    member: Member,
+    token: Token,
+    store: Store,
+    checkpoints: Option<Checkpoints>,
+    neighbours: Rendezvous,
+    listeners: Vec<Listener>,
+    is_local: bool,
+}
+
+/// Serves the head at `head`. Returns only if it cannot begin.
+pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
+    let (advertised, port) = match config.advertise.as_deref() {
+        None => (None, None),
+        Some(typed) => {
+            split_address(typed).map(|(host, port)| (Some(host), port)).ok_or_else(|| {
+                Error::config(format!(
+                    "DISTA_ADVERTISE is {typed:?}, but must be a host or host:port"
+                ))
+            })?
+        }
+    };
+    let (build, token) = (registry::build(config)?, Token::find(config)?);
+    let mut recruit = Recruit::new(config, build, token, &config.store_dir(), false)?;
+    let listener = address::listen(config.bind.as_deref(), port.unwrap_or(0)).map_err(|cause| {
+        Error::io("cannot listen at DISTA_BIND and DISTA_ADVERTISE's port", cause)
+    })?;
+    let bound = listener.local_addr()?;
+    recruit.listeners.push(Listener::Tcp(listener));
+    http::offer_metrics(config.bind.as_deref(), config.metrics_port, || {
+        super::metrics(WORKER.get().map(|worker| &**worker))
+    });
+
+    let address = |stream: &Stream| {
+        let ip =
+            Some(bound.ip()).filter(|ip| !IpAddr::is_unspecified(ip)).or(address::local_ip(stream));
+        join_address(
+            &advertised.map_or(ip.unwrap_or(bound.ip()).to_string(), str::to_owned),
+            bound.port(),
+        )
+    };
+    let (stream, welcome) = join(head, &recruit.token, config.connect_timeout(), |stream| {
+        recruit.hello(address(stream))
+    })?;
+    let address = address(&stream);
+    recruit.neighbours.sweep();
+    recruit.serve(stream, welcome, address)
+}
+
+/// Serves the head whose private folder is `folder`.
+pub(crate) fn serve_local(
+    config: &Config,
+    build: Build,
+    token: Token,
+    folder: &Path,
+) -> Result<Infallible> {
+    let recruit = Recruit::new(config, build, token, folder, true)?;
+    let address = folder.join(socket_name(recruit.origin)).display().to_string();
+    let stream = recruit.neighbours.connect(HEAD_SOCKET)?;
+    let welcome = greet(&stream, &recruit.token, "the head", &recruit.hello(address.clone()))?;
+    recruit.serve(stream, welcome, address)
+}
+
+impl<'a> Recruit<'a> {
+    fn new(
+        config: &'a Config,
+        build: Build,
+        token: Token,
+        folder: &Path,
+        is_local: bool,
+    ) -> Result<Self> {
+        IS_WORKER.store(true, Relaxed);
+        allow_many_descriptors();
+        heap::keep_warm();
+        hear_sigterm()?;
+        Ok(Self {
+            config,
+            origin: Origin::random(),
+            member: Member::this_process(build, config),
+            token,
+            store: Store::open(config, if is_local { config.worker_count() } else { 1 })?,
+            checkpoints: config.checkpoint_uri.as_deref().map(Checkpoints::open).transpose()?,
+            neighbours: Rendezvous::open(folder)?,
+            listeners: Vec::new(),
+            is_local,
+        })
+    }
+
+    fn hello(&self, address: String) -> Hello {
+        let (member, slots) = (self.member.clone(), self.config.slots() as u32);
+        Hello { origin: self.origin, role: Role::Worker { member, address, slots } }
+    }
+
+    fn serve(self, stream: Stream, welcome: Welcome, address: String) -> Result<Infallible> {
+        let Self {
+            config,
+            origin,
+            token,
+            store,
+            checkpoints,
+            neighbours,
+            mut listeners,
+            is_local,
+            ..
+        } = self;
+        let clock = Clock { joined: Instant::now(), head_time_then: welcome.now };
+        // Nobody is sent here before a task has run, and a worker that never joins leaves no file.
+        if is_local || config.shm() {
+            listeners.push(neighbours.listen(&socket_name(origin)).map_err(|cause| {
+                Error::config(format!("cannot make a socket in DISTA_STORE_DIR: {cause}"))
+            })?);
+        }
+        let contact = Contact { origin, address: Some(address) };
+        let holder = Holder {
+            contact,
+            store,
+            token: token.clone(),
+            neighbours: Some(neighbours),
+            shm: config.shm(),
+        };
+        let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
+        let exchange = Arc::clone(&session.exchange);
+        Gate::spawn(listeners, TokenGuard { token, admit: move |stream| exchange.accept(stream) })?;
+
+        let worker = WORKER.get_or_init(|| {
+            Arc::new(Worker {
+                session,
+                ids: IdSource::new(origin, 0),
+                clock,
+                pool: Pool::new(config.slots()),
+                mailbox: Default::default(),
+                early_inputs: Default::default(),
+                decoded: Default::default(),
+                checkpoints,
+                setup: OnceLock::new(),
+                drain: Drain::new(config.drain_timeout()),
+                life: Life::new(is_local),
+            })
+        });
+        // The first slot is this thread, whose heap alone can keep very large blocks warm.
+        let first_slot = worker.pool.state().enlist();
+        worker.staff(&mut worker.pool.state())?;
+        worker.session.set_host(worker.clone());
+        worker.session.uplink.start(worker.session.clone())?;
+        let _ = worker.setup.set(run_setups());
+        worker.work(first_slot);
+        loop {
+            std::thread::park();
+        }
+    }
+}
+
+fn run_setups() -> Result<()> {
+    let result = registry::setups().into_iter().try_for_each(|setup| {
+        let failed = |error: Error| {
+            Error::new(error.kind(), format!("setup {} failed: {error}", setup.name))
+        };
+        panics::catch(setup.run).map_err(failed)
+    });
+    // Afterwards, in case one of them has set a hook of its own.
+    panics::install_hook();
+    result
+}
+
+/// The first SIGTERM drains the worker, and the second ends it.
+fn hear_sigterm() -> Result<()> {
+    let mut signals = Signals::new([SIGTERM])?;
+    SigSet::from(Signal::SIGTERM).thread_unblock().map_err(std::io::Error::from)?;
+    Ok(spawn("signals", move || {
+        let mut signals = signals.forever();
+        signals.next();
+        match WORKER.get() {
+            Some(worker) => worker.begin_drain(),
+            None => {
+                announce(DRAINED);
+                exit(0);
+            }
+        }
+        signals.next();
+        WORKER.get().inspect(|worker| worker.remove_socket());
+        exit(128 + SIGTERM);
+    })?)
+}
