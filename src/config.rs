@@ -280,7 +280,7 @@ fn size(value: &str) -> Parsed<u64> {
 }
 
 /// Reads `25`, `25s`, `500ms` or `2 min`.
-pub(crate) fn time(value: &str) -> Parsed<Duration> {
+pub fn time(value: &str) -> Parsed<Duration> {
     let time = match value.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&value.to_lowercase()).ok(),

@@ -53,13 +53,15 @@ pub use self::error::{Error, ErrorKind, Result};
 pub use self::protocol::{BuildStats, DriverStats, Stats, WorkerStats};
 pub use self::runtime::Runtime;
 
-/// What the macros' output uses. It changes without notice.
+/// What the macros' output and the `dista` command use. It changes without notice.
 #[doc(hidden)]
 pub mod __private {
     pub use {linkme, serde};
 
     pub use crate::client::ActorId;
+    pub use crate::config::time as parse_time;
     pub use crate::registry::{FUNCTIONS, Failure, Function, SETUPS, Setup, Type};
+    pub use crate::util::{Printable, counted};
 
     pub mod traits {
         pub use crate::registry::{

@@ -29,7 +29,7 @@ pub(crate) fn warn(line: impl Display) {
 }
 
 /// Shows control characters as escapes, so that users' text cannot steer a terminal.
-pub(crate) struct Printable<'a>(pub(crate) &'a str);
+pub struct Printable<'a>(pub &'a str);
 
 impl Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -41,7 +41,7 @@ impl Display for Printable<'_> {
 }
 
 /// `1 task`, `2 tasks`.
-pub(crate) fn counted(count: impl Display, noun: &str) -> String {
+pub fn counted(count: impl Display, noun: &str) -> String {
     let count = count.to_string();
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
