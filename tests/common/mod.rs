@@ -5,6 +5,7 @@
 mod cluster;
 mod gate;
 mod process;
+mod watch;
 
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use dista::{ErrorKind, Runtime};
 pub use self::cluster::Cluster;
 pub use self::gate::{Gate, Scratch, Tally};
 pub use self::process::{Process, is_alive, send_signal, this_binary};
+pub use self::watch::{SHORT_KEEPALIVE, files_in};
 
 /// How long anything may take on a loaded machine. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
