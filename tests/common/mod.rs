@@ -4,6 +4,7 @@
 
 mod cluster;
 mod gate;
+mod memory;
 mod process;
 mod watch;
 
@@ -13,6 +14,7 @@ use dista::{ErrorKind, Runtime};
 
 pub use self::cluster::Cluster;
 pub use self::gate::{Gate, Scratch, Tally};
+pub use self::memory::{MIB, is_filled_with, occupied_bytes, private_bytes};
 pub use self::process::{Process, is_alive, send_signal, this_binary};
 pub use self::watch::{SHORT_KEEPALIVE, files_in};
 
