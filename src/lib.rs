@@ -70,3 +70,9 @@ pub mod __private {
         };
     }
 }
+
+/// Runs the samples in the README and the guide.
+#[cfg(all(doctest, feature = "arrow"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+struct Manual;
