@@ -26,17 +26,15 @@ TARGETS = {
     "idle_memory": Target(AT_MOST, 12),
     "idle_memory.cpu": Target(AT_MOST, 0.5),
     "task_sync": Target(AT_MOST, 1 / 2, "procspawn", "task_sync"),
-    "task_sync.p99": None,
     "task_sync_busy": Target(AT_MOST, 3 / 2, "procspawn", "task_sync"),
-    "task_sync_busy.p99": None,
     "task_flood": Target(AT_LEAST, 1.25, "tarpc", "task_flood"),
+    "as_completed": Target(AT_MOST, 1.5),
     "chain": Target(AT_MOST, 1 / 50, "Ray", "chain"),
     "fan_in": Target(AT_LEAST, 0.8 * 1.25, "tarpc", "task_flood"),
     "efficiency_10us": Target(AT_LEAST, 75),
     "efficiency_100us": Target(AT_LEAST, 93),
     "efficiency_1000us": Target(AT_LEAST, 98),
     "actor_sync": Target(AT_MOST, 1 / 2, "procspawn", "task_sync"),
-    "actor_sync.p99": None,
     "actor_flood": Target(AT_LEAST, 1.25, "tarpc", "actor_flood"),
     "put_big": Target(AT_LEAST, 0.8, "memcpy", "put_big"),
     "pass_big": Target(AT_MOST, 1 / 2, "Ray", "pass_big"),
@@ -56,6 +54,15 @@ TARGETS = {
     "many_parts.memory": Target(AT_MOST, 500),
     "many_parts.memory_growth": LINEAR,
     "many_workers": Target(AT_LEAST, 1 / 2, "dista", "task_flood"),
+    "actor_checkpoints": None,
+    "floods": None,
+    "nested": None,
+    "graphs": None,
+    "mixed_lengths": None,
+    "strings": None,
+    "vectors": None,
+    "structs": None,
+    "batches": None,
 }
 WORKLOADS = [name for name in TARGETS if "." not in name]
 COLUMNS = ["dista", "Ray", "Dask"]
@@ -64,7 +71,7 @@ COLUMNS = ["dista", "Ray", "Dask"]
 def plan(names):
     if unknown := [name for name in names if name not in WORKLOADS]:
         sys.exit(f"no workload {', '.join(unknown)}; try {' '.join(WORKLOADS)}")
-    needed = {*names, *(TARGETS[name].workload for name in names)}
+    needed = {*names, *(TARGETS[name].workload for name in names if TARGETS[name])}
     print(*(name for name in WORKLOADS if name in needed or not names))
 
 
@@ -102,11 +109,11 @@ def show(path):
 
     print_row("Workload", "Unit", *COLUMNS, "Others", "Target", "dista / target")
     print_row("---", "---", *["--:"] * len(COLUMNS), "---", "--:", "---")
-    for name in sorted(figures, key=list(TARGETS).index):
+    for name in sorted(figures, key=lambda name: WORKLOADS.index(name.split(".")[0])):
         cells = {system: number(value) for system, value in figures[name].items()}
         columns = [cells.pop(system, "") for system in COLUMNS]
         others = ", ".join(f"{system} {cell}" for system, cell in cells.items())
-        verdict = judge(TARGETS[name], figures[name].get("dista"), figures)
+        verdict = judge(TARGETS.get(name), figures[name].get("dista"), figures)
         print_row(f"`{name}`", units[name], *columns, others, *verdict)
 
 

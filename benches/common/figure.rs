@@ -2,7 +2,7 @@
 
 pub struct Figure {
     suffix: &'static str,
-    value: f64,
+    pub value: f64,
     unit: &'static str,
 }
 

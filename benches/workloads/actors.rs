@@ -1,10 +1,11 @@
 //! Calls to one actor.
 
+use dista::{Client, Runtime};
 use serde::{Deserialize, Serialize};
 
-use crate::common::Result;
 use crate::common::figure::Figure;
 use crate::common::measure::{self, FLOOD};
+use crate::common::{Result, WORKERS};
 use crate::runtime;
 
 #[derive(Serialize, Deserialize)]
@@ -31,10 +32,21 @@ pub fn actor_sync() -> Result<Vec<Figure>> {
 }
 
 pub fn actor_flood() -> Result<Vec<Figure>> {
-    let rt = runtime()?;
-    let counter = CounterHandle::new(&rt);
+    flood(&*runtime()?)
+}
+
+/// The same flood, with a checkpoint written and synced after every 10,000 calls.
+pub fn actor_checkpoints() -> Result<Vec<Figure>> {
+    let folder = tempfile::tempdir()?;
+    let settings = Runtime::builder().workers(WORKERS);
+    let rt = settings.checkpoint_uri(folder.path().to_string_lossy()).start()?;
+    flood(&rt.with_checkpoint_every(10_000))
+}
+
+fn flood(client: &Client) -> Result<Vec<Figure>> {
+    let counter = CounterHandle::new(client);
     measure::flood(FLOOD, |calls| {
-        let refs: Vec<_> = calls.map(|_| counter.add(&rt, 1_i64)).collect();
-        Ok(rt.get_all(&refs)?)
+        let refs: Vec<_> = calls.map(|_| counter.add(client, 1_i64)).collect();
+        Ok(client.get_all(&refs)?)
     })
 }

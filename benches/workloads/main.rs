@@ -7,6 +7,7 @@ mod large;
 mod lifecycle;
 mod processes;
 mod scale;
+mod survey;
 mod tasks;
 
 use std::env;
@@ -23,6 +24,7 @@ const ANYWHERE: &[Workload] = &[
     ("task_sync", tasks::task_sync),
     ("task_sync_busy", || with_busy_cores(tasks::task_sync)),
     ("task_flood", || tasks::task_flood(WORKERS)),
+    ("as_completed", tasks::as_completed),
     ("chain", tasks::chain),
     ("fan_in", tasks::fan_in),
     ("efficiency_10us", || tasks::efficiency(Duration::from_micros(10))),
@@ -36,6 +38,13 @@ const ANYWHERE: &[Workload] = &[
     ("fetch_big", large::fetch_big),
     ("many_refs", scale::many_refs),
     ("many_results", scale::many_results),
+    ("strings", survey::strings),
+    ("vectors", survey::vectors),
+    ("structs", survey::structs),
+    ("batches", survey::batches),
+    ("graphs", survey::graphs),
+    ("mixed_lengths", survey::mixed_lengths),
+    ("nested", survey::nested),
 ];
 
 /// These start, inspect or kill the cluster's processes.
@@ -46,6 +55,8 @@ const LOCAL_ONLY: &[Workload] = &[
     ("many_queued", scale::many_queued),
     ("many_parts", scale::many_parts),
     ("many_workers", || tasks::task_flood(200)),
+    ("actor_checkpoints", actors::actor_checkpoints),
+    ("floods", survey::floods),
 ];
 
 fn main() -> Result<()> {

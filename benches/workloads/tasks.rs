@@ -58,6 +58,20 @@ pub fn task_flood(workers: usize) -> Result<Vec<Figure>> {
     measure::flood(FLOOD, |inputs| Ok(rt.get_all(&increment_all(&rt, inputs))?))
 }
 
+/// A flood that is read with `as_completed`: its time over that with `get_all`.
+pub fn as_completed() -> Result<Vec<Figure>> {
+    let rt = runtime()?;
+    let in_order = measure::flood(FLOOD, |inputs| Ok(rt.get_all(&increment_all(&rt, inputs))?))?;
+    let as_completed = measure::flood(FLOOD, |inputs| {
+        let (refs, mut answers) = (increment_all(&rt, inputs), vec![0; FLOOD as usize]);
+        for (position, answer) in rt.as_completed(&refs) {
+            answers[position] = answer?;
+        }
+        Ok(answers)
+    })?;
+    Ok(vec![Figure::new(in_order[0].value / as_completed[0].value, "×")])
+}
+
 pub fn chain() -> Result<Vec<Figure>> {
     const LINKS: i64 = 10_000;
     let rt = runtime()?;
