@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::{Actor, caller};
 use crate::error::{Error, ErrorKind};
 use crate::head::tasks::State;
 use crate::head::{Head, Known};
@@ -38,10 +39,11 @@ impl Head {
     /// The calls by which `start` waits for itself, last first.
     fn cycle_through(&self, start: Id) -> Option<Vec<Id>> {
         let (mut reached_from, mut pending) = (FxHashMap::default(), vec![start]);
-        while let Some(call) = pending.pop().filter(|_| reached_from.len() < MAX_VISITS) {
-            for next in
-                self.blockers(call).take(MAX_VISITS).filter_map(|result| self.maker_of(result))
-            {
+        let mut budget = 0..MAX_VISITS;
+        while let Some(call) = pending.pop() {
+            for result in self.blockers(call) {
+                budget.next()?;
+                let Some(next) = self.maker_of(result) else { continue };
                 if next == start {
                     return Some(
                         std::iter::successors(Some(call), |call| reached_from.get(call).copied())
@@ -60,15 +62,26 @@ impl Head {
     /// The results without which `call` cannot end.
     fn blockers(&self, call: Id) -> impl Iterator<Item = Id> {
         let task = &self.tasks[call];
-        let awaited = match (task.state, task.actor(call)) {
+        let actor = task.actor(call).map(|actor| &self.actors[&actor]);
+        let awaited = match (task.state, actor) {
             (State::Sent { worker }, _) => {
                 self.workers[&worker].assigned[call].wait.as_deref().copied().flatten()
             }
-            (_, Some(actor)) => self.actors[&actor].host.as_ref().and_then(|host| host.awaits),
+            (_, Some(Actor { host: Some(host), .. })) => host.awaits,
+            // Its constructor may still lack an input.
+            (_, Some(Actor { log, .. })) => {
+                log.iter().next().map(|first| first.id).filter(|&first| first != call)
+            }
             _ => None,
         };
         let inputs =
             if matches!(task.state, State::Waiting { .. }) { &task.inputs[..] } else { &[] };
-        awaited.into_iter().chain(inputs.iter().copied())
+        // Only a call that has not reached the log is held up by its caller's earlier ones.
+        let lane = actor.and_then(|actor| actor.lanes.get(&caller(call, task)));
+        let earlier = lane.into_iter().flat_map(move |lane| {
+            let position = lane.iter().take(MAX_VISITS).position(|&other| other == call);
+            lane.range(..position.unwrap_or(0))
+        });
+        awaited.into_iter().chain(inputs.iter().chain(earlier).copied())
     }
 }
