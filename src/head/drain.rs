@@ -116,8 +116,10 @@ impl Head {
                     self.adopters.insert(id, target);
                 }
             }
-            self.workers.at(target).adopting += values.len();
-            self.outbox.send(target, HolderOrder::Adopt(values));
+            if !values.is_empty() {
+                self.workers.at(target).adopting += values.len();
+                self.outbox.send(target, HolderOrder::Adopt(values));
+            }
         }
     }
 
