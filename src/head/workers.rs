@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::history::Site;
 use super::peers::PoolId;
@@ -54,6 +54,8 @@ pub(super) struct Worker {
     pub(super) adopting: usize,
     /// It has failed to adopt something, and is not asked again before this time.
     pub(super) adopts_after: Duration,
+    /// The checkpoints that it has been told to delete, which fall to another if it goes first.
+    pub(super) deleting: FxHashSet<(Origin, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,6 +142,7 @@ impl Worker {
             unmoved: Vec::new(),
             adopting: 0,
             adopts_after: Duration::ZERO,
+            deleting: FxHashSet::default(),
         }
     }
 
@@ -268,6 +271,9 @@ impl Head {
             }
             WorkerReport::Saved(id, saved) => self.actor_saved(from, id, *saved),
             WorkerReport::RestoreFailed(actor, cause) => self.restore_failed(from, actor, &cause),
+            WorkerReport::CheckpointDeleted { actor, serial } => {
+                worker.deleting.remove(&(actor, serial));
+            }
             WorkerReport::Fetched { task, timing } => {
                 if let Some(task) = self.tasks.get(task) {
                     self.history.record(
@@ -311,7 +317,9 @@ impl Head {
 
     pub(super) fn remove_worker(&mut self, origin: Origin, departure: Departure) -> Option<PoolId> {
         let worker = self.workers.remove(&origin)?;
-        self.pools.at(worker.pool).workers.retain(|&other| other != origin);
+        let pool = self.pools.at(worker.pool);
+        pool.workers.retain(|&other| other != origin);
+        pool.stale_checkpoints.extend(worker.deleting);
         let mut held: Vec<_> = worker.held.keys().copied().collect();
         held.sort_unstable();
         self.lose(held);

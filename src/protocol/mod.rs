@@ -105,6 +105,11 @@ pub(crate) enum WorkerReport {
     Saved(Id, Box<Result<Saved>>),
     /// The actor's state could not be brought back.
     RestoreFailed(Origin, Error),
+    /// The answer to [`WorkerOrder::DeleteCheckpoint`], whether or not that worked.
+    CheckpointDeleted {
+        actor: Origin,
+        serial: u64,
+    },
     Fetched {
         task: Id,
         timing: Timing,

@@ -94,6 +94,7 @@ impl Worker {
         let errand = self.life.errand();
         Arc::clone(&self).session.chores.run(move || {
             self.delete_now(actor, serial);
+            self.session.uplink.send(WorkerReport::CheckpointDeleted { actor, serial });
             drop(errand);
         });
     }

@@ -316,7 +316,12 @@ impl Head {
             Sent::Save(save) => Some((origin, save.id.serial)),
             Sent::Call { .. } => None,
         });
-        self.pools.at(actor.pool).stale_checkpoints.extend(unreported);
+        if self.workers.contains_key(&host.worker) {
+            // Any other worker might delete the file before this one writes it.
+            unreported.for_each(|checkpoint| self.delete_checkpoint(host.worker, checkpoint));
+        } else {
+            self.pools.at(actor.pool).stale_checkpoints.extend(unreported);
+        }
         host.travelling.inspect(|travelling| self.unpin(travelling.snapshot.id));
         // The refs that the actor had were in that process.
         self.release_all_of(origin);

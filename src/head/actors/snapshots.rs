@@ -9,6 +9,7 @@ use super::log::{Entry, Fate};
 use crate::codec::{self, Data};
 use crate::error::{Error, Result};
 use crate::head::peers::PoolId;
+use crate::head::workers::Phase;
 use crate::head::{Head, Known};
 use crate::id::{Id, Origin};
 use crate::protocol::{Ending, FromHead, HolderOrder, Saved, Snapshot, Value, WorkerOrder};
@@ -54,8 +55,9 @@ impl Head {
             > SAVE_AT_BYTES.max(actor.state_bytes).max(host.retry_save_at_bytes)
             && host.next >= actor.log.answered
             && !host.is_saving();
-        let is_periodic =
-            actor.checkpoint_every.is_some_and(|every| host.unsaved_calls >= every.get());
+        // Snapshots that kept overtaking each other on their way to the driver would never count.
+        let is_periodic = host.travelling.is_none()
+            && actor.checkpoint_every.is_some_and(|every| host.unsaved_calls >= every.get());
         let has_news = host.next > actor.log.start() || actor.log.has_gap;
         let is_due = (is_full || is_periodic || std::mem::take(&mut host.wants_save)) && has_news;
         if is_due {
@@ -246,12 +248,17 @@ impl Head {
         if pool.stale_checkpoints.is_empty() {
             return;
         }
-        let Some(&worker) = pool.workers.iter().find(|origin| self.workers[origin].is_live())
-        else {
-            return;
-        };
-        for (actor, serial) in pool.stale_checkpoints.drain(..) {
-            self.outbox.send(worker, WorkerOrder::DeleteCheckpoint { actor, serial });
+        // A draining worker finishes such errands before it exits.
+        let is_there = |origin: &&Origin| self.workers[origin].phase != Phase::Leaving;
+        if let Some(&worker) = pool.workers.iter().find(is_there) {
+            for checkpoint in std::mem::take(&mut pool.stale_checkpoints) {
+                self.delete_checkpoint(worker, checkpoint);
+            }
         }
+    }
+
+    pub(super) fn delete_checkpoint(&mut self, worker: Origin, (actor, serial): (Origin, u64)) {
+        self.workers.at(worker).deleting.insert((actor, serial));
+        self.outbox.send(worker, WorkerOrder::DeleteCheckpoint { actor, serial });
     }
 }
