@@ -14,6 +14,8 @@ mod peers;
 mod ready;
 mod schedule;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod start;
 mod status;
 mod tasks;

@@ -69,7 +69,7 @@ impl Task {
     }
 
     /// Whether it shows in the counts of tasks.
-    fn is_counted(&self) -> bool {
+    pub(super) fn is_counted(&self) -> bool {
         matches!(self.target, Target::Task(_) | Target::Method(_))
     }
 }

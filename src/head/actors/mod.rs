@@ -5,6 +5,8 @@
 
 mod deadlock;
 mod hosting;
+#[cfg(test)]
+mod invariants;
 mod log;
 mod replay;
 mod snapshots;

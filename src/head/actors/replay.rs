@@ -46,8 +46,13 @@ impl Submissions {
     pub(super) fn trim(&mut self, origin: Origin, serial: u64) -> Vec<Id> {
         self.lost = self.lost.split_off(&serial);
         let kept = self.made.split_off(&serial);
-        let dropped = std::mem::replace(&mut self.made, kept).into_iter();
-        dropped.flat_map(|(serial, made)| Id { origin, serial }.parts(made.count)).collect()
+        let dropped = self.results(origin).collect();
+        self.made = kept;
+        dropped
+    }
+
+    pub(super) fn results(&self, origin: Origin) -> impl Iterator<Item = Id> {
+        self.made.iter().flat_map(move |(&serial, made)| Id { origin, serial }.parts(made.count))
     }
 
     /// Whether a call that has just ended can have left the state as it did the first time.
