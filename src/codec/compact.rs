@@ -1,69 +1,108 @@
 //! Cuts a batch loose from the larger one that it was sliced from.
 //!
 //! IPC writes only a slice's own rows of most columns, but every buffer of a view column and every
-//! value of a dictionary. A hundred slices would store their parent a hundred times.
+//! value of a dictionary, a list view or a dense union. A hundred slices would store their parent
+//! a hundred times.
 
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::ByteViewType;
 use arrow_array::{
-    Array, ArrayRef, GenericByteViewArray, RecordBatch, RecordBatchOptions, UInt64Array, make_array,
+    AnyDictionaryArray, Array, ArrayRef, GenericByteViewArray, GenericListViewArray,
+    OffsetSizeTrait, RecordBatch, RecordBatchOptions, UInt64Array, make_array, new_empty_array,
 };
 use arrow_schema::{ArrowError, DataType};
 use arrow_select::dictionary::garbage_collect_any_dictionary;
 use arrow_select::take::take;
 
+type Result<T> = std::result::Result<T, ArrowError>;
+
 /// A smaller dictionary stays whole: it may be a set of categories whose unused members matter.
 const KEPT_DICTIONARY_BYTES: usize = 16 << 10;
 
-pub(super) fn compact(batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
-    let columns = batch.columns().iter().map(column).collect::<Result<_, _>>()?;
+pub(super) fn compact(batch: &RecordBatch) -> Result<RecordBatch> {
+    let columns = batch.columns().iter().map(column).collect::<Result<_>>()?;
     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
     RecordBatch::try_new_with_options(batch.schema(), columns, &options)
 }
 
-fn column(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+fn column(array: &ArrayRef) -> Result<ArrayRef> {
     match array.data_type() {
         DataType::Utf8View => Ok(views(array.as_string_view())),
         DataType::BinaryView => Ok(views(array.as_binary_view())),
-        DataType::Dictionary(..) => {
-            let dictionary = array.as_any_dictionary();
-            if dictionary.values().get_buffer_memory_size() <= KEPT_DICTIONARY_BYTES {
-                return Ok(Arc::clone(array));
-            }
-            children(&garbage_collect_any_dictionary(dictionary)?)
-        }
-        DataType::Struct(_) | DataType::FixedSizeList(..) if may_share(array) => children(array),
+        DataType::Dictionary(..) => dictionary(array.as_any_dictionary()),
+        DataType::ListView(_) => list_views(array.as_list_view::<i32>()),
+        DataType::LargeListView(_) => list_views(array.as_list_view::<i64>()),
+        _ if !may_share(array) => Ok(Arc::clone(array)),
+        DataType::Struct(_) | DataType::FixedSizeList(..) => children(array),
+        other if array.is_empty() => Ok(new_empty_array(other)),
         // A sliced list still has all of its parent's elements, until its rows are taken out.
-        _ if may_share(array) => {
-            children(&take(array, &UInt64Array::from_iter_values(0..array.len() as u64), None)?)
-        }
-        _ => Ok(Arc::clone(array)),
+        _ => children(&pick(array, 0..array.len())?),
     }
 }
 
+/// Whether so much is unused that a copy is worth its cost.
+fn is_sparse(used: usize, held: usize) -> bool {
+    used < held - held / 4
+}
+
 fn views<T: ByteViewType>(array: &GenericByteViewArray<T>) -> ArrayRef {
-    let held: usize = array.data_buffers().iter().map(|buffer| buffer.len()).sum();
-    let is_sparse = array.total_buffer_bytes_used() < held - held / 4;
+    let held = array.data_buffers().iter().map(|buffer| buffer.len()).sum();
+    let is_sparse = is_sparse(array.total_buffer_bytes_used(), held);
     Arc::new(if is_sparse { array.gc() } else { array.clone() })
 }
 
-fn children(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+fn dictionary(array: &dyn AnyDictionaryArray) -> Result<ArrayRef> {
+    match has_at_most(array.values(), KEPT_DICTIONARY_BYTES) {
+        true => children(array),
+        false => children(&garbage_collect_any_dictionary(array)?),
+    }
+}
+
+/// Goes by lengths, because the capacity of a mapped buffer is that of its whole batch.
+fn has_at_most(array: &dyn Array, bytes: usize) -> bool {
+    let (mut unseen, mut total) = (vec![array.to_data()], 0);
+    while let Some(data) = unseen.pop() {
+        total += data.buffers().iter().map(|buffer| buffer.len()).sum::<usize>();
+        unseen.extend_from_slice(data.child_data());
+    }
+    total <= bytes
+}
+
+fn list_views<O: OffsetSizeTrait>(array: &GenericListViewArray<O>) -> Result<ArrayRef> {
+    let used = array.sizes().iter().map(|size| size.as_usize()).sum();
+    if !is_sparse(used, array.values().len()) {
+        return children(array);
+    }
+    let (field, offsets, sizes, values, nulls) = array.clone().into_parts();
+    let rows = offsets.iter().zip(&sizes).map(|(start, size)| (start.as_usize(), size.as_usize()));
+    let values = column(&pick(&values, rows.flat_map(|(start, size)| start..start + size))?)?;
+    let starts =
+        sizes.iter().scan(O::zero(), |end, &size| Some(std::mem::replace(end, *end + size)));
+    Ok(Arc::new(GenericListViewArray::try_new(field, starts.collect(), sizes, values, nulls)?))
+}
+
+fn pick(array: &dyn Array, rows: impl Iterator<Item = usize>) -> Result<ArrayRef> {
+    take(array, &UInt64Array::from(rows.map(|row| row as u64).collect::<Vec<_>>()), None)
+}
+
+fn children(array: &dyn Array) -> Result<ArrayRef> {
     let data = array.to_data();
+    if !data.child_data().iter().any(|child| may_share(&make_array(child.clone()))) {
+        return Ok(make_array(data));
+    }
     let compacted = data.child_data().iter().map(|child| column(&make_array(child.clone())));
-    let compacted =
-        compacted.map(|child| Ok(child?.to_data())).collect::<Result<_, ArrowError>>()?;
+    let compacted = compacted.map(|child| Ok(child?.to_data())).collect::<Result<_>>()?;
     Ok(make_array(data.into_builder().child_data(compacted).build()?))
 }
 
-/// Whether a view or a dictionary is anywhere inside.
-fn may_share(array: &ArrayRef) -> bool {
+/// Whether anything inside is of a type that IPC does not cut down to a slice.
+fn may_share(array: &dyn Array) -> bool {
+    use DataType::{BinaryView, Dictionary, LargeListView, ListView, Union, Utf8View};
     match array.data_type() {
-        DataType::Utf8View | DataType::BinaryView | DataType::Dictionary(..) => true,
-        other if other.is_nested() => {
-            array.to_data().child_data().iter().any(|child| may_share(&make_array(child.clone())))
-        }
-        _ => false,
+        Utf8View | BinaryView | Dictionary(..) | ListView(_) | LargeListView(_) | Union(..) => true,
+        other if other.is_primitive() => false,
+        _ => array.to_data().child_data().iter().any(|child| may_share(&make_array(child.clone()))),
     }
 }
