@@ -87,8 +87,7 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
         deserialize_i8: visit_i8, deserialize_u8: visit_u8,
         deserialize_i128: visit_i128, deserialize_u128: visit_u128,
         deserialize_f32: visit_f32, deserialize_f64: visit_f64,
-        deserialize_str: visit_borrowed_str, deserialize_string: visit_borrowed_str,
-        deserialize_bytes: visit_borrowed_bytes, deserialize_byte_buf: visit_borrowed_bytes
+        deserialize_str: visit_borrowed_str, deserialize_string: visit_borrowed_str
     }
 
     integers! {
@@ -101,6 +100,15 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
 
     fn is_human_readable(&self) -> bool {
         false
+    }
+
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        let Header { len, .. } = Header::unpack(self.source.scalar()?);
+        visitor.visit_borrowed_bytes(self.source.take(len)?)
+    }
+
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        self.deserialize_bytes(visitor)
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
@@ -162,17 +170,20 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
     {
         let len = self.source.scalar()?;
         let value = self.elements(len, true, |elements| visitor.visit_seq(elements))?;
-        let expected = fields.iter().fold(FieldNames::default(), |names, name| names.and(name));
-        // Aliases are listed among the fields, and then only the count can be checked.
-        let agrees = self.source.array()? == expected.to_bytes() || fields.len() > len;
+        let agrees = FieldNames::from_bytes(self.source.array()?).are_among(len, fields);
         if agrees { Ok(value) } else { Err(other_fields()) }
     }
 
-    fn deserialize_enum<V>(self, _: &str, _: Names, visitor: V) -> Result<V::Value, Fault>
+    fn deserialize_enum<V>(self, _: &str, known: Names, visitor: V) -> Result<V::Value, Fault>
     where
         V: Visitor<'de>,
     {
-        visitor.visit_enum(self)
+        let name = self.source.scalar()?;
+        // `#[serde(other)]` would turn any other name into a different variant.
+        if !known.contains(&name) {
+            return Err(Fault::new(format!("it writes a variant `{name}` that it does not read")));
+        }
+        visitor.visit_enum(Variant { reader: self, name })
     }
 }
 
@@ -222,13 +233,20 @@ impl<'de> de::MapAccess<'de> for Elements<'_, '_, 'de> {
     }
 }
 
-impl<'de> de::EnumAccess<'de> for &mut Reader<'_, 'de> {
-    type Error = Fault;
-    type Variant = Self;
+struct Variant<'r, 's, 'de> {
+    reader: &'r mut Reader<'s, 'de>,
+    name: &'de str,
+}
 
-    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self), Fault> {
-        let name = self.source.scalar()?;
-        Ok((seed.deserialize(BorrowedStrDeserializer::new(name))?, self))
+impl<'r, 's, 'de> de::EnumAccess<'de> for Variant<'r, 's, 'de> {
+    type Error = Fault;
+    type Variant = &'r mut Reader<'s, 'de>;
+
+    fn variant_seed<S>(self, seed: S) -> Result<(S::Value, Self::Variant), Fault>
+    where
+        S: DeserializeSeed<'de>,
+    {
+        Ok((seed.deserialize(BorrowedStrDeserializer::new(self.name))?, self.reader))
     }
 }
 

@@ -78,11 +78,31 @@ pub(super) struct FieldNames(u32);
 impl FieldNames {
     #[inline]
     pub(super) fn and(self, name: &str) -> Self {
-        let mix = |digest: u32, byte: u8| (digest ^ u32::from(byte)).wrapping_mul(0x0100_0193);
-        Self(name.bytes().chain([0xff]).fold(self.0, mix))
+        let mix = |digest: u32, byte: u8| (digest ^ u32::from(byte)).wrapping_mul(0x9e37_79b1);
+        Self(self.0 ^ name.bytes().fold(1, |digest, byte| mix(digest, byte).rotate_left(15)))
+    }
+
+    /// Whether these `count` names are all among `known`, which also lists any aliases.
+    #[inline]
+    pub(super) fn are_among(self, count: usize, known: &[&str]) -> bool {
+        if known.len() <= count {
+            return self == known.iter().fold(Self::default(), |names, name| names.and(name));
+        }
+        // A digest is the xor of its names' digests, so elimination finds whether some of the
+        // known names give this one.
+        let reduce = |basis: &[u32], digest| basis.iter().fold(digest, |d: u32, b| d.min(d ^ b));
+        let mut basis = Vec::with_capacity(known.len());
+        for name in known {
+            basis.push(reduce(&basis, Self::default().and(name).0));
+        }
+        reduce(&basis, self.0) == 0
     }
 
     pub(super) fn to_bytes(self) -> [u8; 4] {
         self.0.to_le_bytes()
+    }
+
+    pub(super) fn from_bytes(bytes: [u8; 4]) -> Self {
+        Self(u32::from_le_bytes(bytes))
     }
 }

@@ -7,10 +7,13 @@ mod compact;
 mod de;
 mod fault;
 mod json;
+mod lossless;
 mod numbers;
 mod ser;
 mod sink;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::any::{Any, type_name};
 use std::marker::PhantomData;

@@ -84,7 +84,12 @@ pub(super) fn read_vec<'de, S: DeserializeSeed<'de>>(source: &mut Source<'_>) ->
             let header = Some(Header::unpack(ahead.scalar().ok()?)).filter(|header| header.is_raw)?;
             let bytes = ahead.take(header.len.checked_mul(size_of::<N>())?).ok()?;
             source.take(source.rest().len() - ahead.rest().len()).ok()?;
-            let numbers: Vec<N> = bytes.as_chunks().0.iter().map(|&n| N::from_le_bytes(n)).collect();
+            let mut numbers = Vec::<N>::with_capacity(header.len);
+            // SAFETY: the new vector has room for exactly these bytes, and any bytes are numbers.
+            unsafe {
+                bytes.as_ptr().copy_to_nonoverlapping(numbers.as_mut_ptr().cast(), bytes.len());
+                numbers.set_len(header.len);
+            }
             // SAFETY: the value of the seed `PhantomData<Vec<N>>` is `Vec<N>`, and the original
             // is not dropped.
             return Some(unsafe { transmute_copy(&ManuallyDrop::new(numbers)) });

@@ -76,8 +76,9 @@ impl<'w, 's, 'a> ser::Serializer for &'w mut Writer<'s, 'a> {
         false
     }
 
+    /// As a `Vec<u8>`, because some types write one and read the other.
     fn serialize_bytes(self, bytes: &[u8]) -> Written {
-        self.sink.scalar(&bytes.len());
+        self.sink.scalar(&Header { len: bytes.len(), is_raw: true }.pack());
         self.sink.copy(bytes);
         Ok(())
     }

@@ -168,7 +168,9 @@ impl<'a> Invocation<'a> {
         }
         let mut inline_bytes = 0;
         let parts = parts.into_iter().map(|part| self.prepare(part, &mut inline_bytes));
-        self.output = Output::Parts(parts.collect::<Result<_>>()?);
+        // Even after a failure, because only `prepare` knows which parts are safe to drop.
+        let parts: Vec<_> = parts.collect();
+        self.output = Output::Parts(parts.into_iter().collect::<Result<_>>()?);
         Ok(())
     }
 
