@@ -60,14 +60,14 @@ impl Arena {
                 // Twice the budget leaves room for the gaps between values. Holes cost nothing.
                 let span = (budget.min(MAX_SPAN_BYTES / 2) * 2).max(1).next_multiple_of(PAGE_BYTES);
                 file.set_len(span)?;
-                (span, Some(Arc::new(MmapRaw::map_raw(&file)?)))
+                (span, Some(MmapRaw::map_raw(&file)?))
             }
         };
         let (mut cold, warm) = (Ranges::default(), Ranges::default());
         cold.insert(Range { start: 0, len: span });
         let last_allocation = Instant::now();
         let space = Space { cold, warm, resident: 0, last_allocation, has_janitor: false };
-        Ok(Arc::new(Self { view: View { file, whole }, tier, budget, space: Mutex::new(space) }))
+        Ok(Arc::new(Self { view: View::new(file, whole), tier, budget, space: Mutex::new(space) }))
     }
 
     pub(super) fn allocate(self: &Arc<Self>, len: u64) -> io::Result<Draft> {

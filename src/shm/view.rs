@@ -3,12 +3,18 @@
 use std::fs::File;
 use std::io;
 use std::panic::RefUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{MmapOptions, MmapRaw};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::Shared;
+use crate::util::lock;
+
+/// The spilled values within each stretch of this size share one mapping, because a process may
+/// have only about 65,000.
+const STRETCH_BYTES: u64 = 64 << 20;
 
 /// Which of a store's two files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,15 +26,21 @@ pub(crate) enum Tier {
 pub(crate) struct View {
     pub(super) file: File,
     /// A memory file is mapped once, so that a range which is reused needs no page faults. A disk
-    /// file has no bound, and is mapped a value at a time.
+    /// file has no bound, and is mapped where it is being read.
     pub(super) whole: Option<Arc<MmapRaw>>,
+    /// The mappings of a disk file, by where they start.
+    stretches: Mutex<FxHashMap<u64, Weak<MmapRaw>>>,
 }
 
 impl View {
+    pub(super) fn new(file: File, whole: Option<MmapRaw>) -> Self {
+        Self { file, whole: whole.map(Arc::new), stretches: Mutex::default() }
+    }
+
     /// A read-only view of another process's file.
     pub(crate) fn of(file: File, tier: Tier) -> io::Result<Self> {
         let whole = (tier == Tier::Memory).then(|| MmapOptions::new().map_raw_read_only(&file));
-        Ok(Self { whole: whole.transpose()?.map(Arc::new), file })
+        Ok(Self::new(file, whole.transpose()?))
     }
 
     /// The `len` bytes at `start`, which keep `keeper` alive.
@@ -50,13 +62,27 @@ impl View {
         let len = usize::try_from(len).map_err(io::Error::other)?;
         let (mapping, start) = match &self.whole {
             Some(whole) => (Arc::clone(whole), start as usize),
-            None => {
-                let own =
-                    MmapOptions::new().offset(start).len(len).map_raw_read_only(&self.file)?;
-                (Arc::new(own), 0)
-            }
+            None => self.map_around(start, len)?,
         };
         Ok(Arc::new(Window { mapping, start, len, _keeper: keeper }))
+    }
+
+    /// A mapping that has the `len` bytes at `start`, and where they are in it.
+    fn map_around(&self, start: u64, len: usize) -> io::Result<(Arc<MmapRaw>, usize)> {
+        let map = |start, len| {
+            MmapOptions::new().offset(start).len(len).map_raw_read_only(&self.file).map(Arc::new)
+        };
+        let offset = start % STRETCH_BYTES;
+        if offset + len as u64 > STRETCH_BYTES {
+            return Ok((map(start, len)?, 0));
+        }
+        let mut stretches = lock(&self.stretches);
+        let known = stretches.entry(start - offset).or_default();
+        // It may reach past the end of the file, where nothing is read until the file has grown.
+        let stretch =
+            known.upgrade().map_or_else(|| map(start - offset, STRETCH_BYTES as usize), Ok)?;
+        *known = Arc::downgrade(&stretch);
+        Ok((stretch, offset as usize))
     }
 }
 
