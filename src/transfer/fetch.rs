@@ -25,7 +25,8 @@ pub(crate) enum Keep {
     No,
 }
 
-pub(super) struct Copy {
+/// Another holder's value, kept for later readers in this process.
+pub(super) struct Kept {
     value: Fetched,
     holder: Origin,
 }
@@ -126,7 +127,7 @@ impl Exchange {
                 self.bytes_fetched.fetch_add(extent.len(), Ordering::Relaxed);
             }
             if let (Ok(value), Keep::Yes) = (value, keep) {
-                lock(&self.copies).insert(id, Copy { value: value.clone(), holder: holder.origin });
+                lock(&self.copies).insert(id, Kept { value: value.clone(), holder: holder.origin });
                 self.uplink.send_soon(&ToHead::Holder(HolderReport::Cached(id)));
             }
         }
@@ -215,7 +216,7 @@ impl Exchange {
     pub(crate) fn forget(&self, holder: Origin) {
         let Some(remote) = lock(&self.remotes).remove(&holder) else { return };
         remote.give_up();
-        let is_its_memory = |_: &Id, copy: &mut Copy| {
+        let is_its_memory = |_: &Id, copy: &mut Kept| {
             copy.holder == holder && matches!(copy.value, Fetched::Mapped(_))
         };
         let _copies: Vec<_> = lock(&self.copies).extract_if(is_its_memory).collect();

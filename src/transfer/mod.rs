@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::fetch::Keep;
-use self::fetch::{Copy, Remote};
+use self::fetch::{Kept, Remote};
 use crate::codec::Sink;
 use crate::error::{Error, Result};
 use crate::id::{Id, Origin};
@@ -43,7 +43,7 @@ pub(crate) struct Exchange {
     /// The values for which the head names us.
     held: Mutex<FxHashMap<Id, Arc<Extent>>>,
     /// Others' values, kept until the head frees them.
-    copies: Mutex<FxHashMap<Id, Copy>>,
+    copies: Mutex<FxHashMap<Id, Kept>>,
     remotes: Mutex<FxHashMap<Origin, Arc<Remote>>>,
     bytes_fetched: AtomicU64,
     adopted: AtomicU64,
