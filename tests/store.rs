@@ -54,7 +54,12 @@ fn file_of<T>(client: &Client, result: &ObjectRef<T>) -> PathBuf {
 }
 
 fn is_in<T>(folder: &Path, client: &Client, result: &ObjectRef<T>) -> bool {
-    fs::read_link(file_of(client, result)).unwrap().starts_with(folder)
+    fs::read_link(file_of(client, result)).unwrap().starts_with(folder.canonicalize().unwrap())
+}
+
+/// One worker, with a store that no other test can fill.
+fn alone_in(scratch: &Scratch) -> Runtime {
+    Runtime::builder().workers(1).store_dir(scratch.path()).start().unwrap()
 }
 
 fn await_no_results(client: &Client) {
@@ -165,7 +170,7 @@ fn reversed_ends(mut bytes: Vec<u8>, gate: Gate) -> Vec<u8> {
 }
 
 #[test]
-#[ignore = "needs 13 GiB of memory"]
+#[ignore = "needs 13 GiB of memory and 13 GiB of disk"]
 fn a_value_of_over_4_gib_travels_while_small_tasks_flow() {
     const LEN: usize = 4199 * MIB;
     let cluster = Cluster::start();
@@ -195,14 +200,14 @@ fn a_value_of_over_4_gib_travels_while_small_tasks_flow() {
     assert!(rt.bytes_fetched() > LEN as u64);
 }
 
-/// All the memory of this worker: its heap, and both files of its store.
+/// All the memory of this worker: its heap, and each store that it has open.
 #[dista::task]
 fn footprint(_batch: RecordBatch) -> usize {
-    let is_own_store = |file: &PathBuf| {
+    let is_store = |file: &PathBuf| {
         fs::read_link(file).is_ok_and(|target| target.to_string_lossy().contains(".store"))
     };
     let files = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
-    let stored: usize = files.filter(is_own_store).map(|file| occupied_bytes(&file)).sum();
+    let stored: usize = files.filter(is_store).map(|file| occupied_bytes(&file)).sum();
     stored + private_bytes(std::process::id())
 }
 
@@ -217,7 +222,8 @@ fn peak_memory_follows_the_workers_and_not_the_tasks() {
 
 #[test]
 fn freed_memory_is_reused_and_handed_back_when_idle() {
-    let rt = local(1);
+    let scratch = Scratch::new();
+    let rt = alone_in(&scratch);
     let file = file_of(&rt, &filled::remote(&rt, 8 * MIB, 1));
     let mut was_warm = false;
     for byte in 2..30 {
@@ -235,7 +241,8 @@ fn freed_memory_is_reused_and_handed_back_when_idle() {
 
 #[test]
 fn a_released_part_is_freed_although_its_siblings_live() {
-    let rt = local(1);
+    let scratch = Scratch::new();
+    let rt = alone_in(&scratch);
     let parts = parts::remote_many(&rt, 4, 4 * MIB, 0, 4);
     let file = file_of(&rt, &parts[0]);
     assert!(
@@ -344,7 +351,8 @@ fn a_shuffle_of_ten_times_the_store_finishes_by_spilling() {
     for shm in [true, false] {
         let scratch = Scratch::new();
         let builder = Runtime::builder().workers(2).shm(shm).store_bytes(STORE_BYTES as u64);
-        let rt = builder.spill_dir(scratch.path()).start().unwrap();
+        let spill = scratch.folder("spill");
+        let rt = builder.store_dir(scratch.folder("store")).spill_dir(&spill).start().unwrap();
         let maps: Vec<_> =
             (0..20).map(|map| parts::remote_many(&rt, 16, PART_BYTES, map * 10, 16)).collect();
         let reduce = |part: usize| {
@@ -355,7 +363,7 @@ fn a_shuffle_of_ten_times_the_store_finishes_by_spilling() {
             assert!(column.into_iter().eq((0..20).map(|map| Some((PART_BYTES, map * 10 + part)))));
         }
         let (spilled, kept): (Vec<_>, Vec<_>) =
-            maps.iter().flatten().partition(|part| is_in(scratch.path(), &rt, part));
+            maps.iter().flatten().partition(|part| is_in(&spill, &rt, part));
         assert!(spilled.len() >= 9 * kept.len() && !kept.is_empty(), "{} kept", kept.len());
         assert!(kept.iter().all(|part| occupied_bytes(&file_of(&rt, part)) <= STORE_BYTES + SLACK));
     }

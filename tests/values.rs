@@ -330,7 +330,7 @@ fn vectors_of_numbers_come_back_equal_wherever_they_are() {
             nested: Vec<Vec<T>>,
             newtype: Newtype<T>,
             optional: Option<Vec<T>>,
-            boxed: Box<Vec<T>>,
+            ring: VecDeque<T>,
             slice: Box<[T]>,
             after: T,
         }
@@ -352,7 +352,7 @@ fn vectors_of_numbers_come_back_equal_wherever_they_are() {
                 nested: vec![vec![], numbers.clone(), extremes.into()],
                 newtype: Newtype(numbers.clone()),
                 optional: Some(numbers.clone()),
-                boxed: numbers.clone().into(),
+                ring: numbers.clone().into(),
                 slice: numbers.into(),
                 after: <$number>::MAX,
             };

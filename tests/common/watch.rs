@@ -78,9 +78,7 @@ impl Process {
 
     /// The memory that it has written to and still has.
     pub fn anonymous_bytes(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-        line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+        super::private_bytes(self.pid()) as u64
     }
 
     #[track_caller]
