@@ -60,7 +60,7 @@ pub mod __private {
 
     pub use crate::client::ActorId;
     pub use crate::config::time as parse_time;
-    pub use crate::registry::{FUNCTIONS, Failure, Function, SETUPS, Setup, Type};
+    pub use crate::registry::{FUNCTIONS, Failure, Function, Parts, SETUPS, Setup, Type};
     pub use crate::util::{Printable, counted};
 
     pub mod traits {

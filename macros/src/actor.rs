@@ -5,18 +5,20 @@ use quote::{ToTokens, format_ident, quote};
 use syn::ext::IdentExt;
 use syn::{Error, Ident, ImplItem, ImplItemFn, ItemImpl, ReceiverKind, Result, Type};
 
-use crate::signature::{Entry, GENERIC, Signature, named, private};
+use crate::signature::{Entry, Signature, private};
+use crate::types::{named, ungrouped};
+
+pub(crate) fn added_type(block: &ItemImpl) -> Option<Ident> {
+    Actor::of(block).map(|actor| actor.handle())
+}
 
 pub(crate) fn actor(block: &ItemImpl) -> Result<TokenStream> {
     if !block.generics.params.is_empty() {
-        return Err(Error::new_spanned(&block.generics, GENERIC));
+        let text = "an actor cannot be generic: wrap each type that you need in one of its own";
+        return Err(Error::new_spanned(&block.generics, text));
     }
-    let actor = match (&block.trait_, &*block.self_ty) {
-        (None, Type::Path(path)) => Actor {
-            declared: &block.self_ty,
-            name: &path.path.segments.last().expect("a path has a segment").ident,
-        },
-        _ => return Err(Error::new_spanned(&block.self_ty, "expected `impl Name`, with no trait")),
+    let Some(actor) = Actor::of(block) else {
+        return Err(Error::new_spanned(&block.self_ty, "expected `impl Name`, with no trait"));
     };
     let functions = block.items.iter().filter_map(|item| match item {
         ImplItem::Fn(function) => Some(function),
@@ -29,7 +31,7 @@ pub(crate) fn actor(block: &ItemImpl) -> Result<TokenStream> {
         return Err(Error::new_spanned(actor.declared, text));
     }
 
-    let handle = format_ident!("{}Handle", actor.name.unraw(), span = actor.name.span());
+    let handle = actor.handle();
     let doc = format!("Calls a remote `{}`. It can be copied, and sent to tasks.", actor.name);
     Ok(quote! {
         #[doc = #doc]
@@ -57,7 +59,18 @@ struct Actor<'a> {
     name: &'a Ident,
 }
 
-impl Actor<'_> {
+impl<'a> Actor<'a> {
+    fn of(block: &'a ItemImpl) -> Option<Self> {
+        let (None, Type::Path(path)) = (&block.trait_, ungrouped(&block.self_ty)) else {
+            return None;
+        };
+        Some(Self { declared: &block.self_ty, name: &path.path.segments.last()?.ident })
+    }
+
+    fn handle(&self) -> Ident {
+        format_ident!("{}Handle", self.name.unraw(), span = self.name.span())
+    }
+
     /// The handle's counterpart of `function`.
     fn function(&self, function: &ImplItemFn) -> Result<TokenStream> {
         let signature =
@@ -77,9 +90,10 @@ impl Actor<'_> {
                     persistence: quote!(::core::option::Option::None),
                     finish: signature.give(),
                 }));
+                let send = signature.send(&submission, "method", quote!(self.0));
                 quote! {
                     fn #name #generics(&self, #parameters) -> ::dista::ObjectRef<#value> {
-                        #submission.method(self.0)
+                        #send
                     }
                 }
             }

@@ -3,6 +3,7 @@
 mod actor;
 mod signature;
 mod task;
+mod types;
 
 use proc_macro::TokenStream;
 use proc_macro2::TokenStream as Tokens;
@@ -15,7 +16,7 @@ use quote::quote;
 /// a `Vec`, `name::remote_many(client, arguments.., count)` gives a ref for each element.
 #[proc_macro_attribute]
 pub fn task(options: TokenStream, item: TokenStream) -> TokenStream {
-    beside(options, item, task::task)
+    beside(options, item, task::task, task::added_type)
 }
 
 /// Runs a function once in each worker, before its first task.
@@ -24,7 +25,7 @@ pub fn task(options: TokenStream, item: TokenStream) -> TokenStream {
 /// call on that worker.
 #[proc_macro_attribute]
 pub fn setup(options: TokenStream, item: TokenStream) -> TokenStream {
-    beside(options, item, task::setup)
+    beside(options, item, task::setup, |_| None)
 }
 
 /// Makes a type an actor. On `impl Name`, it adds `NameHandle`.
@@ -34,23 +35,34 @@ pub fn setup(options: TokenStream, item: TokenStream) -> TokenStream {
 /// Helpers go in a second, plain `impl`.
 #[proc_macro_attribute]
 pub fn actor(options: TokenStream, item: TokenStream) -> TokenStream {
-    beside(options, item, actor::actor)
+    beside(options, item, actor::actor, actor::added_type)
 }
 
 /// Keeps `item`, even if it is refused, so that one mistake gives one error.
+///
+/// For the same reason the type that `expand` would have added is defined in terms of the error:
+/// the compiler says nothing more about the uses of such a type.
 fn beside<T: syn::parse::Parse>(
     options: TokenStream,
     item: TokenStream,
     expand: fn(&T) -> syn::Result<Tokens>,
+    added_type: fn(&T) -> Option<syn::Ident>,
 ) -> TokenStream {
     let (options, item) = (Tokens::from(options), Tokens::from(item));
+    let parsed = syn::parse2(item.clone()).map_err(|error| syn::Error::new(error.span(), PLACES));
+    let name = parsed.as_ref().ok().and_then(added_type);
     let added = match options.is_empty() {
-        true => syn::parse2(item.clone()).and_then(|parsed| expand(&parsed)),
-        false => Err(syn::Error::new_spanned(
-            options,
-            "this attribute takes no options; set them on the client, as in `rt.with_retries(0)`",
-        )),
+        true => parsed.and_then(|parsed| expand(&parsed)),
+        false => Err(syn::Error::new_spanned(options, NO_OPTIONS)),
     };
-    let added = added.unwrap_or_else(syn::Error::into_compile_error);
+    let added = match (added.map_err(syn::Error::into_compile_error), name) {
+        (Err(error), Some(name)) => quote!(#[allow(warnings)] pub type #name = [(); #error];),
+        (Ok(added) | Err(added), _) => added,
+    };
     quote!(#item #added).into()
 }
+
+const PLACES: &str =
+    "`#[dista::task]` and `#[dista::setup]` go on a function, and `#[dista::actor]` on an `impl`";
+const NO_OPTIONS: &str =
+    "this attribute takes no options; set them on the client, as in `rt.with_retries(0)`";

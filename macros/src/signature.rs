@@ -1,10 +1,11 @@
 //! Reads a function's signature, and writes the code that tasks, constructors and methods share.
 
-use proc_macro2::{Span, TokenStream, TokenTree};
+use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
-use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{Error, FnArg, GenericArgument, Ident, Pat, PathArguments, Result, ReturnType, Type};
+use syn::{Error, FnArg, Ident, Pat, PatIdent, Result, ReturnType, Type};
+
+use crate::types::{GENERIC, Place, is_client, is_slice_or_str, named, refuse_unsendable};
 
 const MAX_PARAMETERS: usize = 12;
 
@@ -49,11 +50,15 @@ impl Signature {
             ReturnType::Default => unit(),
             ReturnType::Type(_, returned) => (**returned).clone(),
         };
-        refuse_unsendable(&returned, "result")?;
         let (value, is_fallible) = match named(&returned, "Result") {
             Some(value) => (value.cloned().unwrap_or_else(unit), true),
             None => (returned, false),
         };
+        refuse_unsendable(&value, Place::Result)?;
+        // Last, because a lifetime is better explained as a borrow.
+        if !signature.generics.params.is_empty() {
+            return Err(Error::new_spanned(&signature.generics, GENERIC));
+        }
         Ok(Self { name: signature.ident.clone(), takes_client, parameters, value, is_fallible })
     }
 
@@ -61,9 +66,14 @@ impl Signature {
         !self.takes_client && self.parameters.is_empty()
     }
 
+    /// A type parameter for each argument, which the compiler infers.
+    pub(crate) fn markers(&self) -> Vec<Ident> {
+        (0..self.parameters.len()).map(|n| format_ident!("How{n}")).collect()
+    }
+
     /// The generics and the parameters of the function that makes the remote call.
     pub(crate) fn remote_parameters(&self) -> (TokenStream, TokenStream) {
-        let markers: Vec<_> = (0..self.parameters.len()).map(|n| format_ident!("How{n}")).collect();
+        let markers = self.markers();
         let names = self.parameters.iter().map(|parameter| &parameter.name);
         let values = self.parameters.iter().map(|parameter| &parameter.value);
         let client = private("client");
@@ -122,7 +132,31 @@ impl Signature {
     /// Gives the function's value as the call's result.
     pub(crate) fn give(&self) -> TokenStream {
         let (call, value, returned) = (private("call"), private("value"), &self.value);
-        quote_spanned!(returned.span()=> ::dista::__private::Type::<#returned>::THIS.give(#call, #value))
+        self.with_result(quote_spanned! {returned.span()=> {
+            let result = #value;
+            ::dista::__private::Type::<#returned>::THIS.give(#call, result)
+        }})
+    }
+
+    /// Sends `submission` by its method `send`, for a ref to the function's value.
+    pub(crate) fn send(
+        &self,
+        submission: &TokenStream,
+        send: &str,
+        to: TokenStream,
+    ) -> TokenStream {
+        let send = Ident::new(send, self.value.span());
+        self.with_result(quote!(#submission.#send(#to)))
+    }
+
+    /// Both ends need a result that can be sent. If it cannot, the compiler reports only the first
+    /// failure at one span in a body, and only one of two equal reports: this check's.
+    fn with_result(&self, code: TokenStream) -> TokenStream {
+        let returned = &self.value;
+        quote_spanned! {returned.span()=>
+            ::dista::__private::Type::<#returned>::THIS.require_data();
+            #code
+        }
     }
 
     /// The value of `invoke`, or an early return with its error.
@@ -153,16 +187,21 @@ impl Parameter {
         if is_client(&typed.ty) {
             return Err(Error::new_spanned(&typed.ty, "`&Client` must be the first parameter"));
         }
-        refuse_unsendable(&typed.ty, "parameter")?;
+        refuse_unsendable(&typed.ty, Place::Parameter)?;
         let name = match &*typed.pat {
-            Pat::Ident(pattern) => {
-                pattern.ident.unraw().to_string().trim_start_matches('_').to_owned()
+            // A capital begins the name of a unit struct, which is no variable.
+            Pat::Ident(PatIdent { ident, .. })
+                if !ident.to_string().starts_with(char::is_uppercase) =>
+            {
+                ident.clone()
             }
-            _ => String::new(),
+            _ => private(&format!("argument{position}")),
         };
-        let name =
-            syn::parse_str(&name).unwrap_or_else(|_| private(&format!("argument{position}")));
         let shared = named(&typed.ty, "Arc").flatten();
+        if let Some(unowned) = shared.filter(|shared| is_slice_or_str(shared)) {
+            let text = "a shared parameter holds an owned type: `Arc<Vec<T>>` or `Arc<String>`";
+            return Err(Error::new_spanned(unowned, text));
+        }
         Ok(Self { name, value: shared.unwrap_or(&typed.ty).clone(), is_shared: shared.is_some() })
     }
 
@@ -184,61 +223,7 @@ fn refuse_special(signature: &syn::Signature) -> Result<()> {
         refuse(keyword, "a remote function cannot be async: it runs on a thread, and may block")
     } else if let syn::Safety::Unsafe(keyword) = &signature.safety {
         refuse(keyword, "a remote function cannot be unsafe: no caller is there to vouch for it")
-    } else if !signature.generics.params.is_empty() {
-        refuse(&signature.generics, GENERIC)
     } else {
         Ok(())
     }
-}
-
-pub(crate) const GENERIC: &str =
-    "a remote function cannot be generic: write one for each type that it is called with";
-
-fn refuse_unsendable(declared: &Type, role: &str) -> Result<()> {
-    let text = match ungrouped(declared) {
-        Type::Reference(_) => format!(
-            "a {role} cannot be borrowed, because it crosses to another process; declare the owned \
-             type (`String`, `Vec<T>`, `T`), for which callers may still pass a reference"
-        ),
-        Type::ImplTrait(_) => GENERIC.to_owned(),
-        _ if mentions(declared.to_token_stream(), "ObjectRef") => format!(
-            "an `ObjectRef` cannot be part of a declared {role}; declare a parameter as `T` and \
-             pass an `ObjectRef<T>`, or as `Vec<T>` and pass a `Vec`, slice or array of refs; \
-             return the value that `client.get` gives"
-        ),
-        _ => return Ok(()),
-    };
-    Err(Error::new_spanned(declared, text))
-}
-
-fn mentions(tokens: TokenStream, name: &str) -> bool {
-    tokens.into_iter().any(|token| match token {
-        TokenTree::Ident(ident) => ident == name,
-        TokenTree::Group(group) => mentions(group.stream(), name),
-        _ => false,
-    })
-}
-
-/// A type that came through `macro_rules!` is in an invisible group.
-fn ungrouped(declared: &Type) -> &Type {
-    match declared {
-        Type::Group(group) => ungrouped(&group.elem),
-        Type::Paren(parenthesised) => ungrouped(&parenthesised.elem),
-        other => other,
-    }
-}
-
-fn is_client(declared: &Type) -> bool {
-    matches!(ungrouped(declared), Type::Reference(to) if named(&to.elem, "Client").is_some())
-}
-
-/// If `declared` is a path that ends in `name`: its first type argument, if it has one.
-pub(crate) fn named<'a>(declared: &'a Type, name: &str) -> Option<Option<&'a Type>> {
-    let Type::Path(path) = ungrouped(declared) else { return None };
-    let last = path.path.segments.last().filter(|last| last.ident == name)?;
-    let PathArguments::AngleBracketed(arguments) = &last.arguments else { return Some(None) };
-    Some(arguments.args.iter().find_map(|argument| match argument {
-        GenericArgument::Type(argument) => Some(argument),
-        _ => None,
-    }))
 }

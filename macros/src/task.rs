@@ -3,9 +3,13 @@
 use proc_macro2::TokenStream;
 use quote::{quote, quote_spanned};
 use syn::ext::IdentExt;
-use syn::{Error, ItemFn, Result};
+use syn::{Error, Ident, ItemFn, Result};
 
-use crate::signature::{Entry, Signature, named, private};
+use crate::signature::{Entry, Signature, private};
+
+pub(crate) fn added_type(function: &ItemFn) -> Option<Ident> {
+    function.sig.receiver().is_none().then(|| function.sig.ident.clone())
+}
 
 /// Adds a struct of the function's name. Functions and structs do not share a namespace, so one
 /// `use` brings in both.
@@ -25,18 +29,8 @@ pub(crate) fn task(function: &ItemFn) -> Result<TokenStream> {
     });
     let (generics, parameters) = signature.remote_parameters();
     let submission = signature.submission(&quote!(Self::entry()));
-    let remote_many = named(value, "Vec").flatten().map(|part| {
-        let count = private("count");
-        quote! {
-            /// Calls the task, and returns at once with a ref for each of the `count` elements
-            /// that it must return.
-            #visibility fn remote_many #generics(#parameters, #count: usize)
-                -> ::std::vec::Vec<::dista::ObjectRef<#part>>
-            {
-                #submission.parts(#count)
-            }
-        }
-    });
+    let send = signature.send(&submission, "task", TokenStream::new());
+    let (markers, count) = (signature.markers(), private("count"));
     let doc = format!("Remote calls of [`{}()`].", name.unraw());
     Ok(quote! {
         #[doc = #doc]
@@ -50,10 +44,19 @@ pub(crate) fn task(function: &ItemFn) -> Result<TokenStream> {
 
             /// Calls the task, and returns at once with a ref to its result.
             #visibility fn remote #generics(#parameters) -> ::dista::ObjectRef<#value> {
-                #submission.task()
+                #send
             }
 
-            #remote_many
+            /// If the task returns a `Vec`: calls it, and returns at once with a ref for each of
+            /// the `count` elements that it must return.
+            #visibility fn remote_many<#(#markers,)* ThePart, HowPart>(#parameters, #count: usize)
+                -> ::std::vec::Vec<::dista::ObjectRef<ThePart>>
+            where
+                #value: ::dista::__private::Parts<ThePart>,
+                ThePart: ::dista::Data<HowPart>,
+            {
+                #submission.parts::<ThePart, HowPart>(#count)
+            }
         }
     })
 }

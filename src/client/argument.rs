@@ -38,8 +38,8 @@ impl Binding {
 /// That is `T`, `&T`, `ObjectRef<T>` and `&ObjectRef<T>`; `&str`, `&Path` and `&[X]` for their owned
 /// forms; and for a `Vec<X>`, a `Vec`, slice or array of refs to `X`. The compiler infers `How`.
 #[diagnostic::on_unimplemented(
-    message = "a `{Self}` cannot be passed for a parameter of type `{T}`",
-    label = "this is not a `{T}`, nor a ref to one",
+    message = "`{Self}` cannot be passed for a parameter of type `{T}`",
+    label = "expected `{T}`, or a ref to one",
     note = "a parameter `T` takes `T`, `&T`, `ObjectRef<T>` or `&ObjectRef<T>`",
     note = "a parameter `Vec<T>` also takes a `Vec`, slice or array of refs to `T`"
 )]

@@ -15,6 +15,14 @@ pub struct Type<T>(PhantomData<T>);
 impl<T> Type<T> {
     /// The only value.
     pub const THIS: Self = Self(PhantomData);
+
+    /// Compiles only if a `T` can be sent.
+    #[inline]
+    pub fn require_data<How>(self)
+    where
+        T: Data<How>,
+    {
+    }
 }
 
 impl<T> Type<Vec<T>> {
@@ -39,6 +47,16 @@ impl<T> Type<Vec<T>> {
         }
     }
 }
+
+/// A result that `remote_many` can cut up.
+#[diagnostic::on_unimplemented(
+    message = "`remote_many` needs a task that returns a `Vec`, and this one returns `{Self}`",
+    label = "use `remote` for a single result"
+)]
+pub trait Parts<Part> {}
+
+#[diagnostic::do_not_recommend]
+impl<T> Parts<T> for Vec<T> {}
 
 /// Any type but a `Vec`.
 pub trait Single<T>: Sized {
