@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::error::Error as StdError;
 use std::fmt::Display;
+use std::io;
 use std::ops::Deref;
 
 use super::Type;
@@ -69,7 +70,7 @@ impl<E> ViaDisplay<E> for Failure<E> {
 fn with_causes(error: &(dyn StdError + 'static)) -> Error {
     let (mut kind, mut text) = (ErrorKind::Task, String::new());
     for cause in std::iter::successors(Some(error), |&error| error.source()) {
-        kind = cause.downcast_ref::<Error>().map_or(kind, Error::kind);
+        kind = our_kind(cause).unwrap_or(kind);
         // Some errors already end with their cause.
         let cause = cause.to_string();
         if !text.ends_with(&cause) {
@@ -78,6 +79,14 @@ fn with_causes(error: &(dyn StdError + 'static)) -> Error {
         }
     }
     Error::new(kind, text)
+}
+
+fn our_kind(error: &(dyn StdError + 'static)) -> Option<ErrorKind> {
+    // The `source` of an I/O error skips the error that it wraps.
+    match error.downcast_ref::<io::Error>() {
+        Some(wrapper) => our_kind(wrapper.get_ref()?),
+        None => error.downcast_ref().map(Error::kind),
+    }
 }
 
 /// Has no implementations. It puts our words on a `Result` that would pass for a value.

@@ -31,10 +31,12 @@ pub(super) fn install_hook() {
 #[inline]
 pub(super) fn catch<T>(user_code: impl FnOnce() -> Result<T>) -> Result<T> {
     IS_IN_USER_CODE.set(true);
-    let result = panic::catch_unwind(AssertUnwindSafe(user_code)).unwrap_or_else(|panic| {
-        let place = LAST_PLACE.take().map(|place| format!(" at {place}")).unwrap_or_default();
-        Err(Error::new(ErrorKind::Panicked, format!("panicked{place}: {}", panic_text(&*panic))))
-    });
+    let result = panic::catch_unwind(AssertUnwindSafe(user_code));
     IS_IN_USER_CODE.set(false);
-    result
+    // Taken in any case, or a panic that the code caught itself would lend its place to a later one.
+    let place = LAST_PLACE.take();
+    result.unwrap_or_else(|panic| {
+        let place = place.map(|place| format!(" at {place}")).unwrap_or_default();
+        Err(Error::new(ErrorKind::Panicked, format!("panicked{place}: {}", panic_text(&*panic))))
+    })
 }

@@ -198,13 +198,14 @@ impl<'a> Recruit<'a> {
 }
 
 fn run_setups() -> Result<()> {
+    panics::install_hook();
     let result = registry::setups().into_iter().try_for_each(|setup| {
         let failed = |error: Error| {
             Error::new(error.kind(), format!("setup {} failed: {error}", setup.name))
         };
         panics::catch(setup.run).map_err(failed)
     });
-    // Afterwards, in case one of them has set a hook of its own.
+    // Again, in case one of them has set a hook of its own.
     panics::install_hook();
     result
 }

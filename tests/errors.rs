@@ -1,0 +1,249 @@
+//! What `get` says when a call has gone wrong.
+
+mod common;
+
+use std::{fmt, fs, io, thread};
+
+use anyhow::Context;
+use common::{Cluster, assert_fails, local};
+use dista::{Client, ErrorKind, Result, Runtime};
+
+#[dista::task]
+fn double(x: u32) -> u32 {
+    2 * x
+}
+
+#[dista::task]
+fn total(xs: Vec<u32>) -> u32 {
+    xs.iter().sum()
+}
+
+#[dista::task]
+fn refuse(why: String) -> Result<u32, String> {
+    Err(why)
+}
+
+#[dista::task]
+fn pid() -> u32 {
+    std::process::id()
+}
+
+#[track_caller]
+fn assert_says<T: fmt::Debug>(result: Result<T>, text: &str) {
+    let error = result.unwrap_err();
+    assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Task, text));
+}
+
+#[dista::task]
+fn parse(text: String) -> anyhow::Result<u32> {
+    text.parse().context("bad count").context("bad file")
+}
+
+#[dista::task]
+fn read() -> io::Result<String> {
+    fs::read_to_string("")
+}
+
+#[derive(Debug)]
+struct Layer(io::Error);
+
+impl fmt::Display for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("outer")
+    }
+}
+
+impl std::error::Error for Layer {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.0)
+    }
+}
+
+#[dista::task]
+fn layered() -> Result<(), Layer> {
+    Err(Layer(io::Error::other("inner")))
+}
+
+#[dista::task]
+fn boxed() -> Result<(), Box<dyn std::error::Error>> {
+    Ok(layered()?)
+}
+
+#[dista::task]
+fn boxed_for_threads() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    Ok(layered()?)
+}
+
+#[dista::task]
+fn coded() -> Result<(), u16> {
+    Err(404)
+}
+
+#[dista::task]
+fn literal() -> Result<(), &'static str> {
+    Err("no")
+}
+
+#[test]
+fn an_error_of_any_type_comes_back_with_the_task_and_its_causes() {
+    let rt = local(1);
+    assert_eq!(rt.get(&parse::remote(&rt, "12")), Ok(12));
+    let causes = "errors::parse: bad file: bad count: invalid digit found in string";
+    assert_says(rt.get(&parse::remote(&rt, "x")), causes);
+    assert_says(rt.get(&read::remote(&rt)), &format!("errors::read: {}", read().unwrap_err()));
+    assert_says(rt.get(&layered::remote(&rt)), "errors::layered: outer: inner");
+    assert_says(rt.get(&boxed::remote(&rt)), "errors::boxed: outer: inner");
+    assert_says(rt.get(&boxed_for_threads::remote(&rt)), "errors::boxed_for_threads: outer: inner");
+    assert_says(rt.get(&refuse::remote(&rt, "why")), "errors::refuse: why");
+    assert_says(rt.get(&coded::remote(&rt)), "errors::coded: 404");
+    assert_says(rt.get(&literal::remote(&rt)), "errors::literal: no");
+}
+
+#[test]
+fn a_huge_error_is_cut_short() {
+    let rt = local(1);
+    let text = rt.get(&refuse::remote(&rt, "é".repeat(1 << 20))).unwrap_err().to_string();
+    assert!(text.len() < 100_000 && text.ends_with("éé…"));
+}
+
+const EXPLOSION_LINE: u32 = line!() + 4;
+
+#[dista::task]
+fn explode(x: u32) -> u32 {
+    panic!("bad number {x}")
+}
+
+#[test]
+fn a_panic_comes_back_with_its_place_and_the_worker_goes_on() {
+    let rt = local(1);
+    let before = rt.get(&pid::remote(&rt));
+    let text = format!("explode: panicked at {}:{EXPLOSION_LINE}:5: bad number 7", file!());
+    assert_fails(rt.get(&explode::remote(&rt, 7)), ErrorKind::Panicked, &text);
+    assert_eq!(rt.get(&pid::remote(&rt)), before);
+    let stats = rt.stats().unwrap();
+    assert_eq!((stats.tasks_done, stats.tasks_failed, stats.tasks_retried), (2, 1, 0));
+}
+
+#[dista::task]
+fn catch_own_panic() -> bool {
+    std::panic::catch_unwind(|| explode(0)).is_err()
+}
+
+#[dista::task]
+fn pass_on_a_panic() {
+    std::panic::resume_unwind(thread::spawn(|| panic!("in a thread")).join().unwrap_err())
+}
+
+#[test]
+fn a_panic_is_never_given_the_place_of_an_earlier_task() {
+    let rt = local(1);
+    assert_eq!(rt.get(&catch_own_panic::remote(&rt)), Ok(true));
+    let result = rt.get(&pass_on_a_panic::remote(&rt));
+    assert_fails(result, ErrorKind::Panicked, "panicked: in a thread");
+}
+
+#[dista::task]
+fn relay(client: &Client) -> Result<u32> {
+    Ok(client.get(&explode::remote(client, 1))? + 1)
+}
+
+#[dista::task]
+fn relay_with_context(client: &Client) -> anyhow::Result<u32> {
+    client.get(&explode::remote(client, 1)).context("step one")
+}
+
+#[dista::task]
+fn relay_boxed(client: &Client) -> Result<u32, Box<dyn std::error::Error>> {
+    Ok(relay(client)?)
+}
+
+#[dista::task]
+fn relay_as_io(client: &Client) -> io::Result<u32> {
+    relay(client).map_err(io::Error::other)
+}
+
+#[test]
+fn our_error_keeps_its_kind_when_it_is_passed_up() {
+    let rt = local(1);
+    for (result, text) in [
+        (relay::remote(&rt), "errors::relay: errors::explode: panicked"),
+        (relay_with_context::remote(&rt), "step one: errors::explode: panicked"),
+        (relay_boxed::remote(&rt), "errors::explode: panicked"),
+        (relay_as_io::remote(&rt), "errors::explode: panicked"),
+    ] {
+        assert_fails(rt.get(&result), ErrorKind::Panicked, text);
+    }
+}
+
+#[test]
+fn a_failed_input_fails_its_dependants_with_its_kind() {
+    let rt = local(2);
+    let inputs = [double::remote(&rt, 1), explode::remote(&rt, 1)];
+    let last = (0..1000).fold(total::remote(&rt, &inputs), |x, _| double::remote(&rt, x));
+    let error = rt.get(&last).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Panicked);
+    assert!(error.to_string().starts_with("errors::double: input failed: errors::explode: pan"));
+    assert_eq!((rt.check(&last), rt.location(&last)), (Err(error.clone()), Err(error)));
+    assert!(rt.ready(&last));
+    assert_fails(rt.get(&double::remote(&rt, &last)), ErrorKind::Panicked, "input failed: ");
+}
+
+#[test]
+fn get_all_gives_the_first_error_in_order() {
+    let rt = local(2);
+    let (second, first) = (refuse::remote(&rt, "second"), refuse::remote(&rt, "first"));
+    assert_fails(rt.get_all(&[double::remote(&rt, 1), first, second]), ErrorKind::Task, "first");
+    assert_eq!(rt.get_all::<u32>(&[]), Ok(vec![]));
+}
+
+#[test]
+fn a_ref_means_nothing_to_another_runtime() {
+    let (home, other) = (local(1), local(1));
+    let four = double::remote(&home, 2);
+    for result in [&four, &double::remote(&other, &four), &total::remote(&other, [&four])] {
+        assert_fails(other.get(result), ErrorKind::Config, "belongs to another runtime");
+    }
+    assert_eq!(home.get(&four), Ok(4));
+}
+
+#[test]
+fn a_client_that_outlives_its_runtime_gets_errors() {
+    let client = Client::clone(&local(1));
+    assert_fails(client.get(&double::remote(&client, 1)), ErrorKind::HeadLost, "shut down");
+    assert_fails(client.stats(), ErrorKind::HeadLost, "shut down");
+}
+
+#[dista::task]
+fn start_another() -> Result<()> {
+    Runtime::start().map(drop)
+}
+
+#[test]
+fn a_runtime_cannot_start_inside_a_task() {
+    let cluster = Cluster::start();
+    let _worker = cluster.worker();
+    for rt in [local(1), cluster.driver()] {
+        assert_fails(rt.get(&start_another::remote(&rt)), ErrorKind::Config, "inside a task");
+    }
+}
+
+#[dista::setup]
+fn load_model() -> anyhow::Result<()> {
+    match std::env::var("TEST_SETUP").as_deref() {
+        Ok("fails") => Err(io::Error::other("no such model")).context("loading"),
+        Ok("panics") => panic!("no such model"),
+        _ => Ok(()),
+    }
+}
+
+#[test]
+fn a_failed_setup_function_fails_the_tasks_of_its_worker() {
+    for (how, kind, text) in [
+        ("fails", ErrorKind::Task, "load_model failed: loading: no such model"),
+        ("panics", ErrorKind::Panicked, concat!("load_model failed: panicked at ", file!())),
+    ] {
+        let cluster = Cluster::with(&[("TEST_SETUP", how)]);
+        let (_worker, rt) = (cluster.worker(), cluster.driver());
+        (0..2).for_each(|x| assert_fails(rt.get(&double::remote(&rt, x)), kind, text));
+    }
+}
