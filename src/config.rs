@@ -129,7 +129,10 @@ impl std::ops::Deref for Config {
 
 impl Config {
     pub(crate) fn new(mut settings: Builder) -> Result<Self> {
+        // The two are one choice, so a file from the builder wins over DISTA_TOKEN as well.
+        let prefers_file = settings.token.is_none() && settings.token_file.is_some();
         settings.fill_from_environment()?;
+        settings.token.take_if(|_| prefers_file);
         settings.head = settings.head.as_deref().map(head_address).transpose()?;
         settings.bind = settings.bind.map(|host| host.trim_matches(['[', ']']).to_owned());
         let require = |holds: bool, rule: &str| holds.then_some(()).ok_or(Error::config(rule));
