@@ -64,6 +64,7 @@ impl Plan {
                 has_actors: rng.u8(..3) > 0,
                 has_cycles: rng.u8(..5) == 0,
                 has_crashes: is_harsh && rng.bool(),
+                has_huge_values: rng.u8(..3) == 0,
             },
             faults,
         }
@@ -77,7 +78,7 @@ impl World<'_> {
         let host = self.pick(|role| matches!(role, Role::Worker(worker) if worker.actor.is_some()));
         let worker = host.filter(|_| self.env.rng.bool()).or(worker);
         let driver = self.pick(|role| matches!(role, Role::Driver(_)));
-        let (env, is_local) = (&mut self.env, self.is_local);
+        let (is_local, env) = (self.env.plan.is_local, &mut self.env);
         match (fault, worker, driver) {
             (Fault::Join, ..) if !is_local => {
                 env.tally.note(Event::Join);
@@ -87,7 +88,7 @@ impl World<'_> {
             (Fault::Drain | Fault::Overrun, Some(index), _) => {
                 let process = &mut self.processes[index];
                 let Role::Worker(worker) = &mut process.role else { unreachable!("picked") };
-                env.tally.note(Event::DrainBySignal);
+                env.tally.add(Event::DrainBySignal, (!worker.is_draining).into());
                 worker.begin_drain(env, &mut process.session);
                 process.due = env.now;
                 if let Fault::Overrun = fault {
@@ -95,7 +96,6 @@ impl World<'_> {
                 }
             }
             (Fault::DrainOnRequest, Some(worker), Some(driver)) => {
-                env.tally.note(Event::DrainOnRequest);
                 let query = Query::Drain(address(self.processes[worker].session.origin));
                 self.processes[driver].session.ask(env, query);
                 self.processes[driver].session.ask(env, Query::Status);
@@ -104,6 +104,7 @@ impl World<'_> {
                 env.tally.note(Event::DriverCongested);
                 let until = env.now + env.delay() * 10;
                 self.congestions.push((self.processes[driver].session.origin, until));
+                self.head_due = env.now;
             }
             (Fault::Crash, Some(worker), _) => {
                 env.tally.note(Event::Crash);

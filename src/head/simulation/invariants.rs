@@ -96,7 +96,8 @@ impl Head {
         assert!(worker.actor.is_none_or(|actor| self.actors.contains_key(&actor)));
     }
 
-    /// A task with no retries must have had a free slot when it was sent.
+    /// A task with no retries must have had a free slot when it was sent, and one that has used
+    /// up its retries must have the worker to itself.
     fn check_sent_ahead(&self) {
         let mut later = Vec::new();
         for (to, message) in self.outbox.messages.iter().rev() {
@@ -106,12 +107,14 @@ impl Head {
             };
             let active = worker.active() - later.iter().filter(|&&other| other == to).count();
             assert!(run.options.retries > 0 || active <= worker.slots, "{} went ahead", run.id);
+            let deaths = self.tasks.get(run.id).map_or(0, |task| u32::from(task.deaths));
+            let is_last_chance = deaths > 0 && deaths == run.options.retries;
+            assert!(!is_last_chance || worker.active() == 1, "{} has company", run.id);
             later.push(to);
         }
     }
 
-    /// Whether the head means to have this checkpoint deleted.
-    pub(super) fn has_condemned(&self, checkpoint: &(Origin, u64)) -> bool {
+    pub(super) fn means_to_delete(&self, checkpoint: &(Origin, u64)) -> bool {
         self.pools.values().any(|pool| pool.stale_checkpoints.contains(checkpoint))
             || self.workers.values().any(|worker| worker.deleting.contains(checkpoint))
     }

@@ -3,20 +3,20 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::actor::State;
+use super::program::Mix;
 use super::session::to_words;
 use super::tally::{Event, Tally};
 use super::world::HEAD;
 use crate::error::{Error, ErrorKind};
 use crate::id::{Id, Origin};
 use crate::protocol::{
-    Call, Dismissal, Done, Ending, FromHead, HolderReport, RunKind, Saved, Target, ToHead,
-    WorkerOrder, WorkerReport,
+    Call, Done, Ending, FromHead, HolderReport, RunKind, Saved, Target, ToHead, WorkerOrder,
+    WorkerReport,
 };
 
 #[derive(Default)]
 pub(super) struct Oracle {
-    /// Whether the work can make actors wait for each other.
-    has_cycles: bool,
+    mix: Mix,
     calls: FxHashMap<Id, CallRecord>,
     /// The call that makes each result.
     makers: FxHashMap<Id, Id>,
@@ -27,6 +27,8 @@ pub(super) struct Oracle {
     dismissed: Vec<Origin>,
     overrun: Vec<Origin>,
     departed: Vec<Origin>,
+    /// Calls that the head must have ended by the end of its step.
+    pub(super) condemned: Vec<Id>,
     /// The state in which each call left its actor, on each worker.
     witnessed: FxHashMap<(Origin, Id), State>,
 }
@@ -73,8 +75,8 @@ impl CallRecord {
 }
 
 impl Oracle {
-    pub(super) fn new(has_cycles: bool) -> Self {
-        Self { has_cycles, ..Self::default() }
+    pub(super) fn new(mix: Mix) -> Self {
+        Self { mix, ..Self::default() }
     }
 
     pub(super) fn has_left(&self, peer: Origin) -> bool {
@@ -154,6 +156,7 @@ impl Oracle {
             ToHead::Cancel(id) => {
                 if let Some(&call) = self.makers.get(id) {
                     self.record(call).causes.push(ErrorKind::Cancelled);
+                    self.condemn(call);
                 }
             }
             ToHead::Holder(HolderReport::Adopted(copies)) => {
@@ -211,7 +214,10 @@ impl Oracle {
             WorkerReport::Returned(ids) | WorkerReport::Recalled(ids) => {
                 ids.iter().for_each(|&id| self.record(id).worker = None);
             }
-            WorkerReport::Overdue(id) => self.record(*id).causes.push(ErrorKind::TimedOut),
+            WorkerReport::Overdue(id) => {
+                self.record(*id).causes.push(ErrorKind::TimedOut);
+                self.condemned.push(*id);
+            }
             WorkerReport::Saved(_, saved) if !matches!(**saved, Ok(Saved::State { .. })) => {
                 self.hosted_by(from).into_iter().for_each(|actor| actor.has_failed_to_save = true);
             }
@@ -228,18 +234,15 @@ impl Oracle {
                 let is_free = before.is_none_or(|worker| self.has_left(worker));
                 assert!(is_free, "{} was sent to two workers at once", run.id);
             }
-            WorkerOrder::Abandon { call, .. } => {
-                let record = self.record(*call);
-                record.was_cut_short |= record.actor().is_none();
+            WorkerOrder::Abandon { call, .. } if self.calls[call].actor().is_none() => {
+                self.cut_short(*call)
             }
             WorkerOrder::Host(hosting) => {
                 let actor = self.actors.get_mut(&hosting.actor).expect("a known actor");
                 (actor.host, actor.hostings) = (Some(to), actor.hostings + 1);
             }
             WorkerOrder::Unhost => self.hosted_by(to).into_iter().for_each(|a| a.host = None),
-            WorkerOrder::Dismiss(Dismissal::Drained | Dismissal::Renew | Dismissal::Stop) => {
-                self.dismissed.push(to);
-            }
+            WorkerOrder::Dismiss(_) => self.dismissed.push(to),
             _ => {}
         }
     }
@@ -252,12 +255,26 @@ impl Oracle {
         }
         self.lost.extend(held);
         let has_overrun = self.overrun.contains(&peer);
-        for record in self.calls.values_mut().filter(|record| record.worker == Some(peer)) {
+        let tasks = self.calls.iter().filter(|(_, record)| record.worker == Some(peer));
+        for task in tasks.map(|(&task, _)| task).collect::<Vec<_>>() {
+            let record = self.record(task);
             *if has_overrun { &mut record.overruns } else { &mut record.deaths } += 1;
-            record.was_cut_short = true;
+            self.cut_short(task);
         }
         if let Some(actor) = self.hosted_by(peer) {
             (actor.host, actor.lost_hosts) = (None, actor.lost_hosts + 1);
+        }
+    }
+
+    fn cut_short(&mut self, task: Id) {
+        self.record(task).was_cut_short = true;
+        self.calls[&task].children.clone().into_iter().for_each(|child| self.condemn(child));
+    }
+
+    fn condemn(&mut self, call: Id) {
+        let target = self.calls.get(&call).map(|record| record.call.target);
+        if let Some(Target::Task(_) | Target::Method(_)) = target {
+            self.condemned.push(call);
         }
     }
 
@@ -300,7 +317,7 @@ impl Oracle {
             ErrorKind::WorkerDied => {
                 record.deaths > options.retries || options.retries == 0 && record.overruns > 0
             }
-            ErrorKind::Deadlock => self.has_cycles,
+            ErrorKind::Deadlock => self.mix.has_cycles,
             ErrorKind::ActorDied => {
                 self.actors.get(&id.origin).is_some_and(|owner| owner.is_killed)
                     || self.may_have_died(id.origin, asked)
@@ -320,7 +337,7 @@ impl Oracle {
         let constructor = actor.constructor.expect("a handle comes from a constructor");
         let has_left_a_host = actor.hostings > u32::from(actor.host.is_some());
         actor.lost_hosts > self.calls[&constructor].call.options.retries
-            || has_left_a_host && actor.has_failed_to_save
+            || has_left_a_host && actor.has_failed_to_save && self.mix.has_huge_values
             || (actor.lost_hosts > 0 || actor.has_failed_to_save) && !self.lost.is_empty()
             || [Task, WorkerDied, Lost, Cancelled, TimedOut, Released, ActorDied, Deadlock]
                 .into_iter()

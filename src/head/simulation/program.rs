@@ -72,16 +72,19 @@ pub(super) fn mix(digest: u64, word: u64) -> u64 {
 }
 
 /// What kinds of work a seed has.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Mix {
     pub(super) has_actors: bool,
     /// Methods may call any actor, their own included.
     pub(super) has_cycles: bool,
     pub(super) has_crashes: bool,
+    /// Some values fill an actor's log, or pass its limit.
+    pub(super) has_huge_values: bool,
 }
 
 pub(super) struct Author<'a> {
     pub(super) rng: &'a mut Rng,
-    pub(super) mix: &'a Mix,
+    pub(super) mix: Mix,
     pub(super) bodies: Vec<Body>,
 }
 
@@ -252,12 +255,11 @@ impl Author<'_> {
         Duration::from_micros(self.rng.u64(1..=max_micros))
     }
 
-    /// The larger sizes fill an actor's log, and pass its limit.
     fn size(&mut self) -> Option<u64> {
         match self.rng.u32(..16) {
-            0..=3 => Some(100 << 10),
-            4..=5 => Some(20 << 20),
-            6 => Some(300 << 20),
+            0 if self.mix.has_huge_values => Some(300 << 20),
+            1..=3 if self.mix.has_huge_values => Some(20 << 20),
+            0..=6 => Some(100 << 10),
             _ => None,
         }
     }

@@ -136,7 +136,10 @@ impl Worker {
                 env.checkpoints.remove(&(actor, serial));
                 session.send(env, WorkerReport::CheckpointDeleted { actor, serial });
             }
-            WorkerOrder::Drain => self.begin_drain(env, session),
+            WorkerOrder::Drain => {
+                env.tally.add(Event::DrainOnRequest, (!self.is_draining).into());
+                self.begin_drain(env, session);
+            }
             WorkerOrder::Dismiss(Dismissal::Renew) if !self.is_draining => {
                 return Err(Exit::Renewed);
             }

@@ -99,9 +99,9 @@ impl Process {
 
 pub(super) struct World<'a> {
     head: Head,
-    head_due: Duration,
+    pub(super) head_due: Duration,
     pub(super) env: Env<'a>,
-    pub(super) is_local: bool,
+
     /// In local mode the supervisor is the first.
     pub(super) processes: Vec<Process>,
     /// Drivers that are slow to read, and until when.
@@ -113,7 +113,7 @@ pub(super) fn simulate(seed: u64, is_traced: bool, tally: &mut Tally) {
     let mut rng = Rng::with_seed(seed);
     let plan = Plan::new(&mut rng);
     let steps = rng.usize(2..=40) / plan.drivers;
-    let mut author = Author { rng: &mut rng, mix: &plan.mix, bodies: Vec::new() };
+    let mut author = Author { rng: &mut rng, mix: plan.mix, bodies: Vec::new() };
     let drivers: Vec<_> = (0..plan.drivers).map(|_| author.driver(steps)).collect();
     let bodies = author.bodies;
     let env = Env {
@@ -121,7 +121,7 @@ pub(super) fn simulate(seed: u64, is_traced: bool, tally: &mut Tally) {
         rng,
         plan: &plan,
         bodies: &bodies,
-        oracle: Oracle::new(plan.mix.has_cycles),
+        oracle: Oracle::new(plan.mix),
         tally,
         // No real origin is 0.
         stores: vec![Store::default()],
@@ -139,7 +139,7 @@ impl<'a> World<'a> {
             Settings { build: None, pipeline, keepalive, has_checkpoint_uri, local_workers };
         let head = Head::new(settings, HEAD);
         let (head_due, processes, congestions) = Default::default();
-        let mut world = Self { head, head_due, env, is_local, processes, congestions, is_traced };
+        let mut world = Self { head, head_due, env, processes, congestions, is_traced };
         if is_local {
             world.env.tally.note(Event::LocalMode);
             world.start(Role::Supervisor, 0, |_, _| protocol::Role::Supervisor);
@@ -246,7 +246,7 @@ impl<'a> World<'a> {
             }
         }
         // A local head ends with its driver, and cannot make up for a worker that dies just then.
-        let is_excused = |file| has_stopped && self.head.has_condemned(file);
+        let is_excused = |file| has_stopped && self.head.means_to_delete(file);
         let files = (!self.env.checkpoints.keys().all(is_excused)).then_some("checkpoint files");
         self.head.leftover().filter(|_| !has_stopped).or(files)
     }
@@ -322,7 +322,7 @@ impl<'a> World<'a> {
         }
         up.push(env, Upward::Closed);
         env.tally.add(Event::WorkerRenewed, (exit == Exit::Renewed).into());
-        if self.is_local && matches!(process.role, Role::Worker(_)) {
+        if env.plan.is_local && matches!(process.role, Role::Worker(_)) {
             let signal = (exit == Exit::Crashed).then_some(9);
             self.processes[0].session.send(env, ToHead::Exited { pid: pid(origin), signal });
         } else if exit == Exit::Renewed {
@@ -353,11 +353,10 @@ impl<'a> World<'a> {
             self.head.check();
         }
         self.write();
-        let has_supervisor = self.is_local;
         self.processes.retain(|process| {
             process.life != Life::Ended
                 || !process.session.up.0.is_empty()
-                || has_supervisor && matches!(process.role, Role::Supervisor)
+                || matches!(process.role, Role::Supervisor)
         });
     }
 
@@ -365,6 +364,7 @@ impl<'a> World<'a> {
         let Process { session: Session { origin, .. }, is_cut_off, .. } = self.processes[index];
         let is_refused = is_cut_off || self.head.outbox.closings.contains(&origin);
         match message {
+            _ if self.head.outbox.is_finished => {}
             Upward::Message(_) if is_refused => self.env.tally.note(Event::LateMessageRefused),
             _ if is_refused => {}
             Upward::Hello(hello) => drop(self.head.join(hello).expect("every build is let in")),
@@ -398,6 +398,9 @@ impl<'a> World<'a> {
             oracle.head_drops(peer, stores[peer.0 as usize].held.keys().copied());
         }
         messages.iter().for_each(|(to, message)| oracle.head_says(*to, message));
+        for call in oracle.condemned.drain(..) {
+            assert!(self.head.tasks.get(call).is_none(), "{call} should have been cancelled");
+        }
         for (to, message) in &messages {
             if self.is_traced {
                 println!("{:>12} {} <- {message:?}", "", to.0);
@@ -411,7 +414,9 @@ impl<'a> World<'a> {
             let is_linked = |it: &&mut Process| it.session.origin == to && !it.is_cut_off;
             let Some(process) = self.processes.iter_mut().find(is_linked) else { continue };
             process.is_cut_off = message.is_none();
-            let is_fenced = process.is_cut_off && matches!(process.life, Life::FrozenUntil(_));
+            let is_fenced = process.is_cut_off
+                && !self.head.outbox.is_finished
+                && matches!(process.life, Life::FrozenUntil(_));
             self.env.tally.add(Event::FrozenPeerFenced, is_fenced.into());
             process.session.down.push(&mut self.env, message);
         }
