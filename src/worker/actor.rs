@@ -74,8 +74,13 @@ impl Worker {
 
     #[inline]
     pub(super) fn post(&self, step: Step) {
-        let mailbox = lock(&self.mailbox);
-        let (steps, sleeper) = &mut *lock(&mailbox.as_ref().expect("sent to a host").0);
+        // An ending worker has let its actor go, and may still hear from the head.
+        lock(&self.mailbox).as_ref().inspect(|mailbox| self.deliver(mailbox, step));
+    }
+
+    #[inline]
+    fn deliver(&self, mailbox: &Mailbox, step: Step) {
+        let (steps, sleeper) = &mut *lock(&mailbox.0);
         if let Step::End = step {
             steps.clear();
         }
@@ -83,9 +88,13 @@ impl Worker {
         sleeper.take().inspect(|sleeper| self.session.uplink.wake(sleeper));
     }
 
+    /// The actor, if there is one, starts nothing more and deletes a checkpoint that it is writing.
+    pub(super) fn end_actor(&self) {
+        lock(&self.mailbox).take().inspect(|mailbox| self.deliver(mailbox, Step::End));
+    }
+
     pub(super) fn unhost(&self) {
-        self.post(Step::End);
-        *lock(&self.mailbox) = None;
+        self.end_actor();
         self.evict_actor_call();
         self.set_hosting(false);
     }

@@ -3,14 +3,20 @@
 //! Running the executable again is the one way to be rid of a head's work, because a thread in user
 //! code cannot be stopped. In local mode the worker exits instead, and another is forked.
 
+use std::io::IoSlice;
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use crossbeam::channel::bounded;
 use nix::sys::signal::{SigSet, Signal};
+use nix::sys::uio::writev;
+use signal_hook::consts::SIGTERM;
+use signal_hook::low_level;
 
 use super::Worker;
 use crate::net::rendezvous::socket_name;
@@ -25,13 +31,25 @@ const OUTPUT_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) struct Life {
     is_local: bool,
+    is_ending: AtomicBool,
+    /// Set by the signal's handler itself, so that no thread's delay can hide it.
+    is_terminated: Arc<AtomicBool>,
     /// Has a clone for each errand that should finish before the process ends.
     errands: Arc<()>,
 }
 
 impl Life {
     pub(super) fn new(is_local: bool) -> Self {
-        Self { is_local, errands: Arc::default() }
+        let (is_ending, is_terminated, errands) = Default::default();
+        signal_hook::flag::register(SIGTERM, Arc::clone(&is_terminated)).expect("it has a handler");
+        Self { is_local, is_ending, is_terminated, errands }
+    }
+
+    /// Returns to one thread only. One ending causes others, as the head hangs up on hearing of it.
+    fn claim_ending(&self) {
+        while self.is_ending.swap(true, SeqCst) {
+            thread::park();
+        }
     }
 
     pub(super) fn errand(&self) -> impl Send + use<> {
@@ -74,6 +92,7 @@ impl Worker {
         if now < deadline {
             return Some(deadline);
         }
+        self.life.claim_ending();
         let tasks = counted(self.pool.measure().1, "running task");
         let (results, bytes) = self.session.exchange.holdings();
         let actor = if lock(&self.mailbox).is_some() { ", and an actor" } else { "" };
@@ -88,11 +107,12 @@ impl Worker {
     }
 
     pub(super) fn dismissed(&self, reason: Dismissal) -> ! {
+        self.life.claim_ending();
         let has_drained = reason == Dismissal::Drained || self.drain.has_begun();
         self.wind_up(has_drained.then_some(DRAINED));
         if reason == Dismissal::Renew && !has_drained && !self.life.is_local {
             warn("dista worker: starting afresh, to be rid of a task that does not return");
-            start_afresh();
+            start_afresh(&self.life);
         }
         exit(0)
     }
@@ -101,9 +121,10 @@ impl Worker {
         if self.life.is_local || self.drain.has_begun() {
             self.dismissed(Dismissal::Stop);
         }
+        self.life.claim_ending();
         warn(format_args!("dista worker: lost the head ({why}); dropping its work and rejoining"));
         self.wind_up(None);
-        start_afresh()
+        start_afresh(&self.life)
     }
 
     pub(super) fn remove_socket(&self) {
@@ -114,6 +135,7 @@ impl Worker {
     /// Frees what would outlive the process: its socket's name, and the pages of its store that a
     /// reader's mapping would keep.
     fn wind_up(&self, last_words: Option<&'static str>) {
+        self.end_actor();
         self.remove_socket();
         let exchange = &self.session.exchange;
         exchange.close();
@@ -133,9 +155,22 @@ impl Worker {
     }
 }
 
-fn start_afresh() -> ! {
-    // A SIGTERM that comes before the new handler is in place then waits for it.
+fn leave() -> ! {
+    // SAFETY: stdout stays open, and `io::stdout` may allocate.
+    let stdout = unsafe { BorrowedFd::borrow_raw(nix::libc::STDOUT_FILENO) };
+    let _ = writev(stdout, &[IoSlice::new(DRAINED.as_bytes()), IoSlice::new(b"\n")]);
+    low_level::exit(0)
+}
+
+fn start_afresh(life: &Life) -> ! {
+    // The new process must not miss a SIGTERM. Until `exec` another thread takes it, and ends this
+    // process, which has nothing left to hand over. After that it waits for the new handler.
+    // SAFETY: `leave` only calls `writev` and `_exit`, which a signal handler may.
+    let _ = unsafe { low_level::register(SIGTERM, || leave()) };
     let _ = SigSet::from(Signal::SIGTERM).thread_block();
+    if life.is_terminated.load(SeqCst) {
+        leave();
+    }
     // The path keeps the process's name. The link still works if the file has been replaced.
     let path =
         env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::SIGTERM;
@@ -34,7 +34,11 @@ use crate::shm::Store;
 use crate::transfer::Holder;
 use crate::util::{announce, spawn};
 
+/// How long a SIGTERM waits for a greeting that is under way.
+const GREETING_PATIENCE: Duration = Duration::from_secs(2);
+
 static IS_WORKER: AtomicBool = AtomicBool::new(false);
+static HAS_GREETED: AtomicBool = AtomicBool::new(false);
 /// Set once it has joined.
 static WORKER: OnceLock<Arc<Worker>> = OnceLock::new();
 
@@ -134,6 +138,7 @@ impl<'a> Recruit<'a> {
     }
 
     fn hello(&self, address: String) -> Hello {
+        HAS_GREETED.store(true, Relaxed);
         let (member, slots) = (self.member.clone(), self.config.slots() as u32);
         Hello { origin: self.origin, role: Role::Worker { member, address, slots } }
     }
@@ -210,6 +215,15 @@ fn run_setups() -> Result<()> {
     result
 }
 
+/// A head sends tasks as soon as it is greeted, and would charge them for a worker that just left.
+fn await_joining() -> Option<&'static Arc<Worker>> {
+    let deadline = Instant::now() + GREETING_PATIENCE;
+    while HAS_GREETED.load(Relaxed) && WORKER.get().is_none() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    WORKER.get()
+}
+
 /// The first SIGTERM drains the worker, and the second ends it.
 fn hear_sigterm() -> Result<()> {
     let mut signals = Signals::new([SIGTERM])?;
@@ -217,7 +231,7 @@ fn hear_sigterm() -> Result<()> {
     Ok(spawn("signals", move || {
         let mut signals = signals.forever();
         signals.next();
-        match WORKER.get() {
+        match await_joining() {
             Some(worker) => worker.begin_drain(),
             None => {
                 announce(DRAINED);
