@@ -274,8 +274,8 @@ fn run(seed: u64) -> Counts {
     if is_gentle {
         let harm = ["lost", "tasks_retried_total", "actor_restarts_total"].map(|name| counts[name]);
         assert_eq!((harm, cluster.stats().tasks_failed), ([0; 3], 0));
-        until("no checkpoint is left", || files_in(checkpoints.path()).is_empty());
     }
+    until("no checkpoint is left", || files_in(checkpoints.path()).is_empty());
     counts.append(&mut saboteur.fired);
     counts
 }

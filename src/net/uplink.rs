@@ -326,6 +326,14 @@ impl Uplink {
         has_read
     }
 
+    /// Whether the link has ended, even if no thread has read that far yet.
+    pub(crate) fn has_ended(&self) -> bool {
+        let hang_up = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
+        let mut watched = [PollFd::new(self.stream.as_fd(), hang_up)];
+        self.is_closed.load(SeqCst)
+            || ppoll(&mut watched, Some(Duration::ZERO.into()), None) == Ok(1)
+    }
+
     /// Ends the link, if it has not ended.
     pub(crate) fn close(&self, handler: &dyn Handler, why: &str) {
         if !self.is_closed.swap(true, SeqCst) {

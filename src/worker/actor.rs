@@ -242,12 +242,17 @@ impl<'a> Actor<'a> {
 
     fn write(&self, place: &Checkpoints, id: Id, state: &Sink<'_>) -> Result<()> {
         let (_errand, mut bytes) = (self.worker.life.errand(), Vec::with_capacity(state.len()));
+        // The head's order to delete the file may have come and gone, here or on another worker.
+        let check_wanted = || {
+            if self.mailbox.has_ended() || self.worker.session.uplink.has_ended() {
+                self.worker.delete_now(self.ids.origin(), id.serial);
+                return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
+            }
+            Ok(())
+        };
+        check_wanted()?;
         state.append_to(&mut bytes);
         let written = place.write(&self.label(id), &bytes);
-        // The head's order to delete it may have come and gone meanwhile.
-        if self.mailbox.has_ended() {
-            self.worker.delete_now(self.ids.origin(), id.serial);
-        }
-        written
+        check_wanted().and(written)
     }
 }
