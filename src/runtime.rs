@@ -53,7 +53,9 @@ impl Runtime {
             neighbours = Rendezvous::open(&config.store_dir())?;
             (stream, welcome) = join(address, &token, config.connect_timeout(), |_| hello.clone())?;
         } else {
-            // The workers would only find this out one by one.
+            // The workers would only find these out one by one. They must not inherit our store, so
+            // it is opened again once they have been forked.
+            drop(Store::open(config, 1)?);
             config.checkpoint_uri.as_deref().map(Checkpoints::open).transpose()?;
             token = Token::random();
             let started = LocalCluster::start(config, &build, &token)?;
