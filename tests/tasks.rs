@@ -217,6 +217,7 @@ fn call(_: u8, client: u8, mut count: u8, r#type: u8, (value, _): (u8, u8)) -> V
 }
 
 #[dista::task]
+#[allow(clippy::duplicate_underscore_argument)]
 fn r#match(x: u8, _x: u8, Marker: Marker, argument0: u8, error: u8) -> Result<u8, String> {
     Ok(x + argument0 + error)
 }

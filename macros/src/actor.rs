@@ -35,6 +35,7 @@ pub(crate) fn actor(block: &ItemImpl) -> Result<TokenStream> {
     let doc = format!("Calls a remote `{}`. It can be copied, and sent to tasks.", actor.name);
     Ok(quote! {
         #[doc = #doc]
+        #[allow(clippy::unsafe_derive_deserialize)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[derive(::dista::__private::serde::Serialize, ::dista::__private::serde::Deserialize)]
         #[serde(crate = "::dista::__private::serde", transparent)]

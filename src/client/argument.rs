@@ -41,7 +41,8 @@ impl Binding {
     message = "`{Self}` cannot be passed for a parameter of type `{T}`",
     label = "expected `{T}`, or a ref to one",
     note = "a parameter `T` takes `T`, `&T`, `ObjectRef<T>` or `&ObjectRef<T>`",
-    note = "a parameter `Vec<T>` also takes a `Vec`, slice or array of refs to `T`"
+    note = "a parameter `Vec<T>` also takes a `Vec`, slice or array of refs to `T`",
+    note = "`T` itself needs serde's `Serialize` and `Deserialize`, or `dista::Codec`"
 )]
 pub trait Argument<T, How> {
     #[doc(hidden)]
