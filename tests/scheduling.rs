@@ -3,7 +3,8 @@
 mod common;
 
 use std::hint::black_box;
-use std::net::TcpListener;
+use std::io::{self, Read};
+use std::net::{TcpListener, TcpStream};
 use std::{process, thread};
 
 use common::{Cluster, Gate, Scratch, Tally, assert_fails, is_alive, local, send_signal, until};
@@ -13,6 +14,8 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 const LARGE: usize = 1 << 20;
+/// Where a worker listens behind a relay on 127.0.0.1.
+const HIDDEN_HOST: &str = "127.0.0.2";
 
 /// Tiny without a gate, so the head learns to send many ahead.
 #[dista::task]
@@ -145,13 +148,23 @@ fn a_result_is_lost_with_its_holder_and_everything_else_goes_on() {
     }
 }
 
+/// Connects the next reader to the holder, and returns once half of a result has passed.
+fn relay_half(relay: &TcpListener) -> TcpStream {
+    let (mut reader, _) = relay.accept().unwrap();
+    let holder = TcpStream::connect((HIDDEN_HOST, relay.local_addr().unwrap().port())).unwrap();
+    let (mut from, mut to) = (reader.try_clone().unwrap(), holder.try_clone().unwrap());
+    thread::spawn(move || io::copy(&mut from, &mut to));
+    let half = LARGE as u64 / 2;
+    assert_eq!(io::copy(&mut holder.take(half), &mut reader).unwrap(), half);
+    reader
+}
+
 #[test]
-fn a_result_is_lost_when_its_holder_dies_under_a_driver_and_a_worker_that_fetch_it() {
-    // The holder sends readers to this socket, which shows that they have begun, and stalls them.
-    let stall = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = stall.local_addr().unwrap().to_string();
+fn a_result_is_lost_when_its_holder_dies_halfway_through_sending_it() {
     let cluster = Cluster::with(&[("DISTA_SHM", "0")]);
-    let holder = cluster.worker_with(&[("DISTA_BIND", "127.0.0.2"), ("DISTA_ADVERTISE", &address)]);
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = relay.local_addr().unwrap().to_string();
+    let holder = cluster.worker_with(&[("DISTA_BIND", HIDDEN_HOST), ("DISTA_ADVERTISE", &address)]);
     let (rt, gate) = (cluster.builder().shm(false).start().unwrap(), cluster.scratch.gate("busy"));
     let large = make::remote(&rt);
     rt.check(&large).unwrap();
@@ -162,7 +175,8 @@ fn a_result_is_lost_when_its_holder_dies_under_a_driver_and_a_worker_that_fetch_
     let dependant = length::remote(&rt, &large, 0);
     thread::scope(|scope| {
         let fetch = scope.spawn(|| rt.get(&large));
-        let _fetches = [stall.accept().unwrap(), stall.accept().unwrap()];
+        // Left open, as by a host that has vanished: only the head can say that it is over.
+        let _stalled = [relay_half(&relay), relay_half(&relay)];
         holder.signal(Signal::SIGKILL);
         assert_fails(fetch.join().unwrap(), ErrorKind::Lost, "its worker went away");
         assert_fails(rt.get(&dependant), ErrorKind::Lost, "input failed: ");
