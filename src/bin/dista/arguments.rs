@@ -43,7 +43,7 @@ pub enum Command {
 
 /// Run a head that serves any number of programs, each on its own workers.
 #[derive(FromArgs)]
-#[argh(subcommand, name = "head", help_triggers("-h", "--help"))]
+#[argh(subcommand, name = "head", help_triggers("-h", "--help", "help"))]
 pub struct Head {
     /// the port, or 0 for any (default: DISTA_PORT, or 6390)
     #[argh(option)]
@@ -55,7 +55,7 @@ pub struct Head {
 
 /// Show programs, drivers and workers, and why anything is waiting.
 #[derive(FromArgs)]
-#[argh(subcommand, name = "status", help_triggers("-h", "--help"))]
+#[argh(subcommand, name = "status", help_triggers("-h", "--help", "help"))]
 pub struct Status {
     /// the head, as host:port
     #[argh(option)]
@@ -70,7 +70,7 @@ pub struct Status {
 
 /// Have a worker hand over its work and exit, as SIGTERM would.
 #[derive(FromArgs)]
-#[argh(subcommand, name = "drain", help_triggers("-h", "--help"))]
+#[argh(subcommand, name = "drain", help_triggers("-h", "--help", "help"))]
 pub struct Drain {
     /// the head, as host:port
     #[argh(option)]
@@ -85,7 +85,7 @@ pub struct Drain {
 #[argh(
     subcommand,
     name = "scale",
-    help_triggers("-h", "--help"),
+    help_triggers("-h", "--help", "help"),
     note = "It prints `want N`, `start N`, a `drain ADDRESS` for each idle worker that should go, \
             and `short_since T`. Call it in a loop, act on it, and pass T back the next time."
 )]
@@ -124,7 +124,7 @@ pub struct Scale {
 
 /// Write recent tasks as a Chrome trace, which Perfetto opens.
 #[derive(FromArgs)]
-#[argh(subcommand, name = "timeline", help_triggers("-h", "--help"))]
+#[argh(subcommand, name = "timeline", help_triggers("-h", "--help", "help"))]
 pub struct Timeline {
     /// the head, as host:port
     #[argh(option)]
@@ -136,7 +136,7 @@ pub struct Timeline {
 
 /// End the head and all its workers.
 #[derive(FromArgs)]
-#[argh(subcommand, name = "stop", help_triggers("-h", "--help"))]
+#[argh(subcommand, name = "stop", help_triggers("-h", "--help", "help"))]
 pub struct Stop {
     /// the head, as host:port
     #[argh(option)]

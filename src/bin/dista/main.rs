@@ -42,7 +42,10 @@ fn main() -> ExitCode {
         }
         Err(Failure::Output(error)) => (format!("cannot write the output: {error}"), 1),
         Err(Failure::Dista(error)) => (status::printable(&error.to_string()), 1),
-        Err(Failure::Misuse(text)) => (format!("{}\nSee `dista --help`.", text.trim_end()), 2),
+        Err(Failure::Misuse(text)) => {
+            let lines: Vec<_> = text.trim_end().lines().map(status::printable).collect();
+            (format!("{}\nSee `dista --help`.", lines.join("\n")), 2)
+        }
     };
     let _ = writeln!(io::stderr(), "dista: {text}");
     ExitCode::from(code)
@@ -100,7 +103,9 @@ fn run(out: &mut io::Stdout) -> Result<(), Failure> {
 }
 
 fn json(stats: &dista::Stats) -> String {
-    serde_json::to_string(stats).expect("plain data")
+    // JSON allows the control characters from DEL on, but terminals obey some of them.
+    let escape = |c: char| if c.is_control() { format!("\\u{:04x}", c as u32) } else { c.into() };
+    serde_json::to_string(stats).expect("plain data").chars().map(escape).collect()
 }
 
 fn show_status(out: &mut io::Stdout, admin: &Admin, options: &Status) -> Result<(), Failure> {
