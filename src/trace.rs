@@ -15,7 +15,8 @@ pub(crate) fn write(timeline: &Timeline, path: &Path) -> Result<usize> {
     File::create(path)
         .and_then(|file| write_to(timeline, BufWriter::new(file)))
         .map_err(|cause| Error::io(format!("cannot write {}", path.display()), cause))?;
-    Ok(timeline.spans.iter().filter(|span| span.activity != Activity::Fetch).count())
+    let is_call = |span: &&Span| matches!(span.activity, Activity::Task | Activity::ActorCall);
+    Ok(timeline.spans.iter().filter(is_call).count())
 }
 
 fn write_to(timeline: &Timeline, mut file: impl Write) -> io::Result<()> {
@@ -46,6 +47,7 @@ fn thread(span: &Span) -> (u64, String) {
         Activity::Task => (0, format!("slot {}", span.timing.thread)),
         Activity::ActorCall => (1, "actor".into()),
         Activity::Fetch => (2, format!("fetch {}", span.timing.thread)),
+        Activity::Loss => (3, "lost".into()),
     };
     ((u64::from(span.track) + 1) << 18 | kind << 16 | u64::from(span.timing.thread), name)
 }
@@ -60,6 +62,7 @@ fn slice(timeline: &Timeline, span: &Span) -> Value {
         Activity::Task => ("task", function.clone()),
         Activity::ActorCall => ("actor", function.clone()),
         Activity::Fetch => ("fetch", format!("fetch for {function}")),
+        Activity::Loss => ("lost", format!("lost {function}")),
     };
     json!({
         "name": name, "cat": category, "ph": "X", "pid": span.track + 1, "tid": thread(span).0,

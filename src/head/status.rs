@@ -131,7 +131,7 @@ impl Head {
     fn driver_stats(&self, driver: Origin) -> DriverStats {
         let job = &self.jobs[&driver];
         let Progress { submitted, done, failed, .. } = job.progress;
-        let waiting = self.starvation(driver).or_else(|| delay(job));
+        let waiting = self.starvation(driver).or_else(|| delay(job, self.sent_ahead(driver)));
         DriverStats {
             node: job.node.clone(),
             pid: job.pid.0.into(),
@@ -140,6 +140,17 @@ impl Head {
             failed,
             waiting,
         }
+    }
+
+    /// How many of a driver's tasks are on workers that have no slot for them. Where drivers share
+    /// a worker this is an upper bound, because only the worker knows which tasks have started.
+    fn sent_ahead(&self, driver: Origin) -> u64 {
+        let is_its = |id| self.tasks.get(id).is_some_and(|task| task.driver == driver);
+        let members = &self.pools[&self.jobs[&driver].pool].workers;
+        let backed_up = members.iter().map(|it| &self.workers[it]).filter(|it| it.queued() > 0);
+        backed_up
+            .map(|it| it.assigned.select(|id, _| is_its(id)).len().min(it.queued()) as u64)
+            .sum()
     }
 
     /// Why no worker can take a driver's work, if that is so.
@@ -258,15 +269,11 @@ impl Head {
 }
 
 /// Why a job that has workers is held up, if it is.
-fn delay(job: &Job) -> Option<String> {
-    match job.progress {
+fn delay(job: &Job, sent_ahead: u64) -> Option<String> {
+    match (job.progress.ready + sent_ahead, job.progress.waiting) {
         _ if job.is_congested => Some("the driver is not reading its results".into()),
-        Progress { ready: ready @ 1.., .. } => {
-            Some(format!("{} waiting for a free slot", counted(ready, "task")))
-        }
-        Progress { waiting: waiting @ 1.., .. } => {
-            Some(format!("{} waiting for inputs", counted(waiting, "task")))
-        }
+        (ready @ 1.., _) => Some(format!("{} waiting for a free slot", counted(ready, "task"))),
+        (_, waiting @ 1..) => Some(format!("{} waiting for inputs", counted(waiting, "task"))),
         _ => None,
     }
 }

@@ -14,7 +14,7 @@ use super::schedule::Cost;
 use super::{Head, Known};
 use crate::error::{Error, ErrorKind};
 use crate::id::{Id, IdMap, Origin};
-use crate::protocol::{Activity, Build, Dismissal, Done, Pid, WorkerReport};
+use crate::protocol::{Activity, Build, Dismissal, Done, Pid, Timing, WorkerReport};
 use crate::util::counted;
 
 /// A node's name, as a key.
@@ -324,7 +324,18 @@ impl Head {
         held.sort_unstable();
         self.lose(held);
         let how = format!("the worker at {} {departure}", worker.site.address);
+        let loss = Error::new(ErrorKind::WorkerDied, &how);
+        let timing = Timing { start_nanos: self.now.as_nanos() as u64, ..Timing::default() };
         for id in worker.assigned.select(|id, _| self.tasks.get(id).is_some()).into_iter().rev() {
+            let (driver, function) = (self.tasks[id].driver, self.tasks[id].function);
+            self.history.record(
+                driver,
+                &worker.site,
+                function,
+                Activity::Loss,
+                timing,
+                Some(&loss),
+            );
             self.cancel_children(id);
             self.retry(id, departure, &how);
         }

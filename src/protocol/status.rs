@@ -125,4 +125,6 @@ pub(crate) enum Activity {
     Task,
     ActorCall,
     Fetch,
+    /// The moment at which a task went with its worker. Its slot and start went too.
+    Loss,
 }
