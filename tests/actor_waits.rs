@@ -31,12 +31,12 @@ impl Adder {
         me: AdderHandle,
         other: AdderHandle,
     ) -> Result<u64> {
-        other.add(client, &me.add(client, 1));
+        other.add(client, me.add(client, 1));
         client.get(&other.add(client, 2))
     }
 
     fn construct_from_itself(&self, client: &Client, me: AdderHandle) -> Result<u64> {
-        client.get(&AdderHandle::new(client, &me.add(client, 1)).add(client, 2))
+        client.get(&AdderHandle::new(client, me.add(client, 1)).add(client, 2))
     }
 }
 

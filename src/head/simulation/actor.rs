@@ -137,7 +137,7 @@ impl Hosted {
         if env.plan.has_checkpoint_uri {
             if env.rng.u8(..8) > 0 {
                 env.tally.note(Event::CheckpointWritten);
-                // Nobody is left to delete what a host writes after the head has given up on it.
+                // A host that the head has given up on deletes what it has just written.
                 if !env.oracle.has_left(session.origin) {
                     env.checkpoints.insert((self.origin(), id.serial), number);
                 }
