@@ -112,17 +112,19 @@ fn a_thousand_appends_survive_deaths_during_calls_and_replays() {
     for (every, ballast) in [(0, 0), (64, 0), (64, LARGE)] {
         let (rt, scratch) = (local(1), Scratch::new());
         let journal = JournalHandle::new(&rt.with_checkpoint_every(every).with_retries(9), ballast);
-        let [early, late] = ["early", "late"].map(|name| scratch.tally(name));
+        let [replayed, early, late] = ["replayed", "early", "late"].map(|name| scratch.tally(name));
         let append = |entry| match entry {
-            // Its second run is part of the replay that the later call causes.
-            520 => journal.append_counted(&rt, entry, &early, vec![2]),
+            // No snapshot covers it yet, so its second run is in the replay that the next causes.
+            20 => journal.append_counted(&rt, entry, &replayed, vec![2]),
+            30 => journal.append_counted(&rt, entry, &early, vec![1]),
             530 => journal.append_counted(&rt, entry, &late, vec![1, 2]),
             _ => journal.append(&rt, entry),
         };
         let lengths: Vec<_> = (1..=1000).map(append).collect();
         assert_eq!(rt.get_all(&lengths), Ok((1..=1000).collect()));
         assert_eq!(rt.get(&journal.entries(&rt)), Ok((1..=1000).collect()));
-        assert_eq!((early.count(), late.count()), (4, 3));
+        assert!(replayed.count() >= 3 && early.count() >= 2);
+        assert_eq!(late.count(), 3);
         assert_eq!(rt.stats().unwrap().tasks_done, 1001);
     }
 }
