@@ -50,10 +50,10 @@ struct Supervisor {
 pub(super) fn in_child(work: impl FnOnce() -> Result<()>) -> ! {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => exit(0),
-        // The driver has gone before this process could join.
-        Ok(Err(error)) if error.kind() == ErrorKind::Io => exit(1),
+        // The runtime has ended before this process could join.
+        Ok(Err(error)) if error.kind() == ErrorKind::HeadLost => exit(1),
         Ok(Err(error)) => {
-            warn(format_args!("dista: {error}"));
+            warn(format_args!("dista: a process of local mode failed: {error}"));
             exit(1)
         }
         Err(_) => exit(101),
@@ -62,15 +62,16 @@ pub(super) fn in_child(work: impl FnOnce() -> Result<()>) -> ! {
 
 pub(super) fn run(lifeline: Stream) -> Result<()> {
     let signals = take_charge()?;
-    let plan = frame::receive(&lifeline)?;
+    // A broken link means that the driver or the head has gone, which is no news to anybody.
+    let Ok(plan) = frame::receive(&lifeline) else { return Ok(()) };
     let mut supervisor =
         Supervisor { plan, lifeline, signals, head: None, children: Vec::new(), quick_crashes: 0 };
-    let result = match supervisor.start() {
+    let _ = match supervisor.start() {
         Ok(()) => supervisor.serve(),
         Err(error) => frame::send(&supervisor.lifeline, &Err::<(), _>(error)),
     };
     supervisor.clean_up();
-    Ok(result?)
+    Ok(())
 }
 
 fn take_charge() -> io::Result<SignalFd> {
@@ -120,13 +121,11 @@ impl Supervisor {
     }
 
     fn fork_worker(&mut self) -> Result<()> {
-        self.fork(|plan| {
-            match worker::serve_local(
-                &plan.config,
-                plan.build.clone(),
-                plan.token.clone(),
-                &plan.folder,
-            )? {}
+        let is_repeat = self.quick_crashes > 0;
+        self.fork(|Plan { config, build, token, folder }| {
+            let Err(error) = worker::serve_local(config, build.clone(), token.clone(), folder);
+            // The one before it has said why.
+            if is_repeat { exit(1) } else { Err(error) }
         })
     }
 

@@ -17,7 +17,7 @@ use super::{Clock, Worker, heap, panics};
 use crate::checkpoint::Checkpoints;
 use crate::client::{IdSource, Session};
 use crate::config::{Config, join_address, split_address};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::id::Origin;
 use crate::net::gate::Gate;
 use crate::net::handshake::TokenGuard;
@@ -107,8 +107,10 @@ pub(crate) fn serve_local(
 ) -> Result<Infallible> {
     let recruit = Recruit::new(config, build, token, folder, true)?;
     let address = folder.join(socket_name(recruit.origin)).display().to_string();
-    let stream = recruit.neighbours.connect(HEAD_SOCKET)?;
-    let welcome = greet(&stream, &recruit.token, "the head", &recruit.hello(address.clone()))?;
+    let gone = |cause: Error| Error::new(ErrorKind::HeadLost, cause.to_string());
+    let stream = recruit.neighbours.connect(HEAD_SOCKET).map_err(|cause| gone(cause.into()))?;
+    let hello = recruit.hello(address.clone());
+    let welcome = greet(&stream, &recruit.token, "the head", &hello).map_err(gone)?;
     recruit.serve(stream, welcome, address)
 }
 
