@@ -15,6 +15,7 @@ use std::{env, fs, thread};
 use common::{Process, Scratch, is_alive, local, until};
 use dista::{Client, Runtime};
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, killpg, signal};
 use nix::unistd::Pid;
 use rayon::prelude::*;
@@ -31,12 +32,21 @@ const TESTS: Named<fn(Launch)> = by_name![
     a_runtime_starts_beside_rayon_and_on_threads_that_end,
     each_text_is_printed_once,
     one_allowed_cpu_means_one_worker,
+    the_store_fits_within_ulimits,
     workers_hold_no_pipe_of_the_program,
     tasks_and_their_children_see_the_environment_of_the_program,
 ];
 
-const PROGRAMS: Named<fn()> =
-    by_name![hang, drop_runtime, use_threads, print_around, count_workers, close_pipe, compare_env];
+const PROGRAMS: Named<fn()> = by_name![
+    hang,
+    drop_runtime,
+    use_threads,
+    print_around,
+    count_workers,
+    limit_sizes,
+    close_pipe,
+    compare_env
+];
 
 /// How a program's local mode gets its processes.
 #[derive(Clone, Copy, Debug)]
@@ -241,6 +251,17 @@ fn count_workers() {
 
 fn one_allowed_cpu_means_one_worker(launch: Launch) {
     assert_eq!(Run::start("count_workers", launch).finish(), "1 slot\n");
+}
+
+fn limit_sizes() {
+    setrlimit(Resource::RLIMIT_AS, 2 << 30, 2 << 30).unwrap();
+    setrlimit(Resource::RLIMIT_FSIZE, 1 << 30, 1 << 30).unwrap();
+    let rt = checked(local(2));
+    assert!(rt.get(&large::remote(&rt)) == Ok(large()));
+}
+
+fn the_store_fits_within_ulimits(launch: Launch) {
+    Run::start("limit_sizes", launch).finish();
 }
 
 fn close_pipe() {

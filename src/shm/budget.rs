@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statvfs::statvfs;
 use nix::sys::sysinfo::sysinfo;
 
@@ -12,7 +13,10 @@ pub(super) fn default(folder: &Path, sharers: usize) -> u64 {
     let size = statvfs(folder).map_or(0, |stats| stats.blocks() * stats.fragment_size());
     let memory = sysinfo().map_or(u64::MAX, |info| info.ram_total());
     let memory = cgroup_limit().map_or(memory, |limit| limit.min(memory));
-    (size / 2).min(memory / 3 / sharers as u64)
+    // A store's file is twice its budget, and a reader maps all of each store that it reads.
+    let ulimit = |resource| getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft);
+    let shared = (memory / 3).min(ulimit(Resource::RLIMIT_AS) / 8);
+    (size / 2).min(shared / sharers as u64).min(ulimit(Resource::RLIMIT_FSIZE) / 4)
 }
 
 /// The lowest limit of our cgroup and those above it, in either version of the interface.
