@@ -212,7 +212,7 @@ impl Config {
 }
 
 /// Follows the affinity mask and the cgroup's quota.
-fn cores() -> usize {
+pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use memmap2::{Advice, MmapRaw};
 use nix::fcntl::{FallocateFlags, fallocate, posix_fallocate};
 
+use super::copy::copy;
 use super::ranges::{Range, Ranges};
 use super::view::{Tier, View};
 use crate::codec::Shared;
@@ -206,7 +207,7 @@ impl Write for Draft {
         assert!(self.written + bytes.len() as u64 <= self.extent.len, "a draft cannot grow");
         let position = self.extent.range.start + self.written;
         match self.unwritten() {
-            Some(unwritten) => unwritten[..bytes.len()].copy_from_slice(bytes),
+            Some(unwritten) => copy(bytes, &mut unwritten[..bytes.len()]),
             None => self.extent.file().write_all_at(bytes, position)?,
         }
         self.written += bytes.len() as u64;

@@ -6,6 +6,7 @@
 
 mod arena;
 mod budget;
+mod copy;
 mod ranges;
 mod view;
 

@@ -1,0 +1,31 @@
+//! Copies large values on several cores, because one core cannot use all of memory's bandwidth.
+
+use std::sync::Mutex;
+use std::thread;
+
+use crate::config::cores;
+use crate::util::lock;
+
+/// Large enough to be worth a thread, and small enough that one which finds no free core leaves
+/// its share to the others.
+const CHUNK_BYTES: usize = 4 << 20;
+const MAX_THREADS: usize = 4;
+
+pub(super) fn copy(from: &[u8], to: &mut [u8]) {
+    if from.len() < 4 * CHUNK_BYTES {
+        return to.copy_from_slice(from);
+    }
+    let chunks = Mutex::new(from.chunks(CHUNK_BYTES).zip(to.chunks_mut(CHUNK_BYTES)));
+    let work = || {
+        for (from, to) in std::iter::from_fn(|| lock(&chunks).next()) {
+            to.copy_from_slice(from);
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..cores().min(MAX_THREADS) {
+            // Without it, this thread copies more.
+            let _ = thread::Builder::new().spawn_scoped(scope, work);
+        }
+        work();
+    });
+}
