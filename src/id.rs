@@ -47,7 +47,9 @@ mod bytes_of {
 
 pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
+    // SAFETY: the kernel writes at most `N` bytes there. It does not cut a request this small short.
+    let count = unsafe { nix::libc::getrandom(bytes.as_mut_ptr().cast(), N, 0) };
+    assert_eq!(count, N as isize, "the kernel gives random bytes");
     bytes
 }
 

@@ -14,13 +14,14 @@ use std::path::Path;
 use std::time::Duration;
 use std::{env, thread};
 
-use crossbeam::channel::{Sender, bounded};
+use crossbeam_channel::{Sender, bounded};
 use nix::fcntl::OFlag;
 use tiny_http::{Header, Method, Request, Response, Server};
 
 use super::gate::{Gate, Guard, Verdict};
 use super::stream::{Listener, Stream};
-use crate::util::spawn;
+use crate::id::Origin;
+use crate::util::{announce, spawn, warn};
 
 /// Further requests are dropped while this many wait for an answer.
 const MAX_WAITING: usize = 32;
@@ -76,8 +77,7 @@ impl Door {
     }
 
     fn new_in(folder: &Path) -> io::Result<(UnixListener, Self)> {
-        let name = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-        let path = folder.join(format!("dista-{name:x}.http"));
+        let path = folder.join(format!("dista-{}.http", Origin::random()));
         let listener = UnixListener::bind(&path)?;
         let file = File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(&path);
         fs::remove_file(path)?;
@@ -152,7 +152,7 @@ pub(crate) fn offer_metrics(
     render: impl Fn() -> String + Send + 'static,
 ) {
     if let Some(port) = port.and_then(|port| try_metrics(host, port, render)) {
-        crate::util::announce(format_args!("dista metrics on port {port}"));
+        announce(format_args!("dista metrics on port {port}"));
     }
 }
 
@@ -167,11 +167,7 @@ pub(crate) fn try_metrics(
         let port = listener.local_addr()?.port();
         serve_metrics(listener, render).map(|()| port)
     });
-    served
-        .inspect_err(|cause| {
-            crate::util::warn(format_args!("dista: no metrics on port {port}: {cause}"))
-        })
-        .ok()
+    served.inspect_err(|cause| warn(format_args!("dista: no metrics on port {port}: {cause}"))).ok()
 }
 
 #[cfg(test)]

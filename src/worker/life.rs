@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use crossbeam::channel::bounded;
+use crossbeam_channel::bounded;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::uio::writev;
 use signal_hook::consts::SIGTERM;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use crossbeam::queue::SegQueue;
+use crossbeam_channel::{Receiver, Sender, unbounded};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::calls::{Call, Seat};
@@ -30,7 +30,7 @@ pub(super) struct Pool {
     pub(super) slots: usize,
     /// Tasks that have their inputs. They are popped under the lock, so that each is always either
     /// here or among the calls.
-    queue: SegQueue<Job>,
+    queue: Queue,
     has_sleepers: AtomicBool,
     state: Mutex<State>,
     /// A slot has come free, or the actor has gone.
@@ -58,6 +58,24 @@ pub(super) struct State {
     pub(super) durations: Histogram,
 }
 
+struct Queue(Sender<Job>, Receiver<Job>);
+
+impl Queue {
+    #[inline]
+    fn push(&self, job: Job) {
+        self.0.send(job).expect("we keep a receiver");
+    }
+
+    #[inline]
+    fn pop(&self) -> Option<Job> {
+        self.1.try_recv().ok()
+    }
+
+    fn len(&self) -> usize {
+        self.1.len()
+    }
+}
+
 enum Next {
     Run(Job),
     Pause,
@@ -65,8 +83,9 @@ enum Next {
 
 impl Pool {
     pub(super) fn new(slots: usize) -> Self {
-        let (queue, has_sleepers, state, changed) = Default::default();
-        Self { slots, queue, has_sleepers, state, changed }
+        let ((sender, receiver), (has_sleepers, state, changed)) =
+            (unbounded(), Default::default());
+        Self { slots, queue: Queue(sender, receiver), has_sleepers, state, changed }
     }
 
     #[inline]
@@ -130,7 +149,7 @@ impl Worker {
 
     /// Wakes a thread if a task could start: this one if it is among the sleepers, for it is awake.
     pub(super) fn wake_one(&self, state: &mut State) {
-        if !state.sleepers.is_empty() && !self.pool.queue.is_empty() {
+        if !state.sleepers.is_empty() && self.pool.queue.len() > 0 {
             let current = Waker::current();
             let position = state.sleepers.iter().position(|sleeper| sleeper.is(&current));
             let sleeper = state.sleepers.remove(position.unwrap_or(state.sleepers.len() - 1));

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::thread;
 use std::time::Duration;
 
+use crate::id::random_bytes;
 use ureq::Body;
 use ureq::http::{Response, StatusCode};
 
@@ -43,7 +44,7 @@ impl Patience {
 
     /// Half of it is random, so that workers which were refused together come back apart.
     fn pause(&self, round: u32) -> Duration {
-        let luck = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
+        let luck = f64::from(u32::from_le_bytes(random_bytes())) / f64::from(u32::MAX);
         (self.backoff * (1 << round)).mul_f64((1.0 + luck) / 2.0)
     }
 }
