@@ -29,6 +29,7 @@ install_peers() {
     cmp -s "$python_peers/requirements.txt" "$venv/requirements.txt" && return
     limit 2m python3 -m venv --clear "$venv"
     limit 20m "$venv/bin/pip" install --quiet --requirement "$python_peers/requirements.txt"
+    limit 10m "$venv/bin/tpchgen-cli" parquet --scale-factor 1 --tables lineitem --output-dir "$out/tpch"
     cp "$python_peers/requirements.txt" "$venv"
 }
 
@@ -60,6 +61,7 @@ if $install_only; then exit; fi
 
 : >"$figures"
 measure dista "${bench[@]}" --
+measure "dista over TCP" benches/over-tcp.sh
 if $peers; then
     measure "the Rust peers" "$out/rust/release/peers"
     measure Ray "$python_peers/isolate.sh" "$venv/bin/python" "$python_peers/ray_peer.py"

@@ -40,6 +40,8 @@ TARGETS = {
     "pass_big": Target(AT_MOST, 1 / 2, "Ray", "pass_big"),
     "shuffle": Target(AT_MOST, 1 / 3, "Ray", "shuffle"),
     "fetch_big": Target(AT_LEAST, 0.7, "TCP stream", "fetch_big"),
+    "groupby": Target(AT_MOST, 1 / 2, "Ray", "groupby"),
+    "groupby.threads": Target(AT_MOST, 1.3),
     "recovery": Target(AT_MOST, 50),
     "many_queued": Target(AT_MOST, 2000),
     "many_queued.growth": LINEAR,
@@ -63,6 +65,11 @@ TARGETS = {
     "vectors": None,
     "structs": None,
     "batches": None,
+}
+# Over TCP, a time may grow and a rate may shrink by half.
+TARGETS |= {
+    f"{name}.tcp": Target(bound, 1.5 if bound == AT_MOST else 1 / 1.5, "dista", name)
+    for name, (bound, *_) in filter(lambda item: item[1], TARGETS.items())
 }
 WORKLOADS = [name for name in TARGETS if "." not in name]
 COLUMNS = ["dista", "Ray", "Dask"]

@@ -3,11 +3,14 @@
 //! A map task totals one row group of a Parquet file, and deals the totals out by key. A reducer
 //! adds up its part from every map task. Parts go from worker to worker as Arrow batches.
 //!
-//!     cargo run --example groupby -- flights.parquet --by carrier --sum arr_delay
+//! ```text
+//! cargo run --example groupby -- flights.parquet --by carrier --sum arr_delay
+//! ```
 
-use std::collections::HashMap;
+#![allow(missing_docs, reason = "it is public only so that the benchmarks can time it")]
+
 use std::fs::{self, File};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::BuildHasher;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,27 +19,31 @@ use anyhow::{Context, Result, bail};
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Decimal256Type, Float64Type, Int64Type};
 use arrow_array::{Array, ArrayRef, ArrowNativeTypeOp, ArrowPrimitiveType, PrimitiveArray};
-use arrow_array::{BooleanArray, Int64Array, RecordBatch, RecordBatchReader, StringArray};
+use arrow_array::{Int64Array, RecordBatch, RecordBatchReader, StringArray};
 use arrow_cast::cast;
 use arrow_cast::display::ArrayFormatter;
 use arrow_ord::sort::sort_to_indices;
 use arrow_row::{RowConverter, Rows, SortField};
 use arrow_schema::{DataType, Schema};
-use arrow_select::{concat::concat_batches, filter::filter_record_batch};
+use arrow_select::concat::concat_batches;
+use arrow_select::take::{take, take_record_batch};
 use parquet::arrow::{ProjectionMask, arrow_reader::ParquetRecordBatchReaderBuilder};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+pub const REDUCERS: usize = 16;
 
 /// Counts the rows and sums a column for each key of a Parquet file, and prints CSV.
-#[derive(argh::FromArgs, serde::Serialize, serde::Deserialize)]
-struct Query {
+#[derive(Clone, argh::FromArgs, serde::Serialize, serde::Deserialize)]
+pub struct Query {
     /// the file, at a path that every worker can read (default: made-up sales)
     #[argh(positional)]
-    file: Option<PathBuf>,
+    pub file: Option<PathBuf>,
     /// the column to group by
     #[argh(option, default = "\"city\".into()")]
-    by: String,
+    pub by: String,
     /// the column to add up
     #[argh(option, default = "\"amount\".into()")]
-    sum: String,
+    pub sum: String,
 }
 
 fn main() -> Result<()> {
@@ -44,57 +51,57 @@ fn main() -> Result<()> {
     let rt = dista::Runtime::start()?;
 
     query.file = query.file.map(std::path::absolute).transpose()?;
-    let (schema, row_groups) = match &query.file {
-        Some(path) => open(path).map(|it| (it.schema().clone(), it.metadata().num_row_groups()))?,
-        None => (sales(0)?.schema(), 16),
-    };
-    query.columns(&schema)?;
-
-    let reducers = row_groups.min(8);
-    let maps: Vec<_> = (0..row_groups)
-        .map(|row_group| map::remote_many(&rt, &query, row_group, reducers, reducers))
-        .collect();
-    let totals: Vec<_> = (0..reducers)
-        .map(|part| reduce::remote(&rt, maps.iter().map(|parts| &parts[part]).collect::<Vec<_>>()))
-        .collect();
-
-    if io::stderr().is_terminal() {
-        for (done, parts) in maps.iter().enumerate() {
-            eprint!("{done} of {row_groups} row groups\r");
-            rt.wait(parts, 1, None);
-            eprint!("\x1b[K");
-        }
-    }
-    print(&query.by, &rt.get_all(&totals)?).or_else(|error| match error.downcast_ref() {
+    print(&query.by, &shuffle(&rt, &query)?).or_else(|error| match error.downcast_ref() {
         // The reader, such as `head`, has seen enough.
         Some::<&io::Error>(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         _ => Err(error),
     })
 }
 
+pub fn shuffle(rt: &dista::Client, query: &Query) -> Result<Vec<RecordBatch>> {
+    let row_groups = query.row_groups()?;
+    if row_groups == 0 {
+        return Ok(Vec::new());
+    }
+    let maps: Vec<_> =
+        (0..row_groups).map(|row_group| map::remote_many(rt, query, row_group, REDUCERS)).collect();
+    let totals: Vec<_> = (0..REDUCERS)
+        .map(|part| reduce::remote(rt, maps.iter().map(|parts| &parts[part]).collect::<Vec<_>>()))
+        .collect();
+
+    // This also drops our refs, so that each part is freed once its reducer has run.
+    for (done, parts) in maps.into_iter().enumerate().filter(|_| io::stderr().is_terminal()) {
+        eprint!("{done} of {row_groups} row groups\r");
+        rt.wait(&parts, 1, None);
+        eprint!("\x1b[K");
+    }
+    Ok(rt.get_all(&totals)?)
+}
+
 #[dista::task]
-fn map(query: Query, row_group: usize, reducers: usize) -> Result<Vec<RecordBatch>> {
+pub fn map(query: Query, row_group: usize) -> Result<Vec<RecordBatch>> {
     let batch = query.read(row_group)?;
     let [keys, values] = query.columns(&batch.schema())?.map(|index| batch.column(index));
     let ones = Int64Array::from_value(1, batch.num_rows());
     let totals = group(&in_utc(keys)?, &ones, &widen(values)?)?;
 
-    let hasher = BuildHasherDefault::<DefaultHasher>::new(); // The same in every process.
-    let keys = comparable(totals.column(0))?;
-    let owners: Vec<_> = keys.iter().map(|key| hasher.hash_one(key) as usize % reducers).collect();
-    let is_for = |reducer| BooleanArray::from_iter(owners.iter().map(|&it| Some(it == reducer)));
-    (0..reducers).map(|reducer| Ok(filter_record_batch(&totals, &is_for(reducer))?)).collect()
+    // This hash is the same in every process.
+    let mut dealt = vec![Vec::new(); REDUCERS];
+    for (row, key) in (0..).zip(&comparable(totals.column(0))?) {
+        dealt[(FxBuildHasher.hash_one(key) >> 32) as usize % REDUCERS].push(row);
+    }
+    dealt.into_iter().map(|rows| Ok(take_record_batch(&totals, &Int64Array::from(rows))?)).collect()
 }
 
 #[dista::task]
-fn reduce(parts: Vec<RecordBatch>) -> Result<RecordBatch> {
+pub fn reduce(parts: Vec<RecordBatch>) -> Result<RecordBatch> {
     let all = concat_batches(&parts[0].schema(), &parts)?;
     group(all.column(0), all.column(1).as_primitive(), all.column(2))
 }
 
 /// One row for each key, with its total of `rows` and of `values`. Null is a key like any other.
 fn group(keys: &ArrayRef, rows: &Int64Array, values: &ArrayRef) -> Result<RecordBatch> {
-    let (encoded, mut seen, mut firsts) = (comparable(keys)?, HashMap::new(), Vec::new());
+    let (encoded, mut seen, mut firsts) = (comparable(keys)?, FxHashMap::default(), Vec::new());
     let group_of = |(row, key)| {
         *seen.entry(key).or_insert_with(|| {
             firsts.push(row);
@@ -111,7 +118,7 @@ fn group(keys: &ArrayRef, rows: &Int64Array, values: &ArrayRef) -> Result<Record
         }
     };
     let rows = Arc::new(sum::<Int64Type>(rows, &groups, firsts.len())?);
-    let keys = arrow_select::take::take(keys, &Int64Array::from(firsts), None)?;
+    let keys = take(keys, &Int64Array::from(firsts), None)?;
     let columns = [("key", keys, true), ("rows", rows, false), ("sum", sums, true)];
     Ok(RecordBatch::try_from_iter_with_nullable(columns)?)
 }
@@ -159,6 +166,15 @@ fn comparable(keys: &ArrayRef) -> Result<Rows> {
 }
 
 impl Query {
+    /// Also checks the query, before any task runs.
+    pub fn row_groups(&self) -> Result<usize> {
+        let (schema, row_groups) = match self.file.as_deref().map(open).transpose()? {
+            Some(file) => (file.schema().clone(), file.metadata().num_row_groups()),
+            None => (sales(0)?.schema(), 16),
+        };
+        self.columns(&schema).map(|_| row_groups)
+    }
+
     /// The positions of the key and of the values.
     fn columns(&self, schema: &Schema) -> Result<[usize; 2]> {
         let names: Vec<_> = schema.fields().iter().map(|field| field.name().as_str()).collect();
@@ -173,7 +189,8 @@ impl Query {
         let Some(path) = &self.file else { return sales(row_group as i64) };
         let file = open(path)?;
         let columns = ProjectionMask::roots(file.parquet_schema(), self.columns(file.schema())?);
-        let reader = file.with_projection(columns).with_row_groups(vec![row_group]).build()?;
+        let file = file.with_projection(columns).with_row_groups(vec![row_group]);
+        let reader = file.with_batch_size(1 << 18).build()?;
         Ok(concat_batches(&reader.schema(), &reader.collect::<Result<Vec<_>, _>>()?)?)
     }
 }

@@ -3,6 +3,7 @@
 mod actors;
 #[path = "../common/mod.rs"]
 mod common;
+mod end_to_end;
 mod large;
 mod lifecycle;
 mod processes;
@@ -36,6 +37,7 @@ const ANYWHERE: &[Workload] = &[
     ("pass_big", large::pass_big),
     ("shuffle", large::shuffle),
     ("fetch_big", large::fetch_big),
+    ("groupby", end_to_end::groupby),
     ("many_refs", scale::many_refs),
     ("many_results", scale::many_results),
     ("strings", survey::strings),

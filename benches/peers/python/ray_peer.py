@@ -1,5 +1,6 @@
 """Ray's figures: `isolate.sh python ray_peer.py [WORKLOAD ...]`."""
 
+import os
 import sys
 from contextlib import contextmanager
 from functools import cache
@@ -76,7 +77,21 @@ def many_results(peer, count=3_000):
     return measure.duration(lambda: ray.get(peer.split(count, count_to, count)), count_to(count))
 
 
+def groupby(peer, reducers=8):
+    import pyarrow.parquet as pq
+
+    path = os.path.abspath("target/peers/tpch/lineitem.parquet")
+
+    def run():
+        row_groups = range(pq.ParquetFile(path).num_row_groups)
+        maps = [peer.split(reducers, tasks.groupby_map, path, n, reducers) for n in row_groups]
+        totals = ray.get([peer.submit(tasks.groupby_reduce, *column) for column in zip(*maps)])
+        return sum(map(len, totals)), sum(table["rows"].to_numpy().sum() for table in totals)
+
+    return measure.duration(run, (200_000, 6_001_215), warm_ups=2)
+
+
 if __name__ == "__main__":
     if any(link.isup for name, link in psutil.net_if_stats().items() if name != "lo"):
         sys.exit("ray_peer.py: Ray could reach the network from here; start it through isolate.sh")
-    workloads.main("Ray", cluster, many_refs=many_refs, many_results=many_results)
+    workloads.main("Ray", cluster, many_refs=many_refs, many_results=many_results, groupby=groupby)

@@ -33,6 +33,30 @@ def sum_ids(*batches):
     return sum(int(batch["id"].to_numpy().sum()) for batch in batches)
 
 
+def total_by_key(table, sums):
+    """One row for each `key`, with `rows` and `sum`. `sums` says how to get those two."""
+    totals = table.group_by("key", use_threads=False).aggregate(sums)
+    others = [name for name in totals.column_names if name != "key"]
+    return totals.select(["key", *others]).rename_columns(["key", "rows", "sum"])
+
+
+def groupby_map(path, row_group, reducers):
+    import pyarrow.parquet as pq
+
+    columns = ["l_partkey", "l_quantity"]
+    table = pq.ParquetFile(path).read_row_group(row_group, columns, use_threads=False)
+    table = table.rename_columns(["key", "value"])
+    totals = total_by_key(table, [([], "count_all"), ("value", "sum")])
+    owners = totals["key"].to_numpy() % reducers
+    return [totals.filter(owners == reducer) for reducer in range(reducers)]
+
+
+def groupby_reduce(*parts):
+    import pyarrow as pa
+
+    return total_by_key(pa.concat_tables(parts), [("rows", "sum"), ("sum", "sum")])
+
+
 class Counter:
     def __init__(self):
         self.total = 0
