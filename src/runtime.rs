@@ -20,6 +20,9 @@ use crate::shm::Store;
 use crate::transfer::Holder;
 use crate::{head, registry, worker};
 
+/// The longest that the last calls of a burst stay unsent, if the program then does something else.
+const NAP: Duration = Duration::from_millis(1);
+
 /// A driver: the process that submits work. It derefs to [`Client`].
 ///
 /// Dropping it ends its tasks and actors, and in local mode every process and file that it made.
@@ -71,7 +74,7 @@ impl Runtime {
         let holder =
             Holder { contact, store, token, neighbours: Some(neighbours), shm: config.shm() };
         let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
-        let pump = Some(session.uplink.start(session.clone())?);
+        let pump = Some(session.uplink.start(session.clone(), NAP)?);
         let mut options = Options { retries: config.task_retries(), timeout_micros: None };
         config.task_timeout().inspect(|&limit| options.set_timeout(limit));
         let client = Client::new(session, IdSource::new(origin, 0), options, None);

@@ -16,7 +16,7 @@ use crate::protocol::{
 };
 
 /// How much work a slot is sent ahead. It outlasts a time slice of the head or the driver.
-pub(super) const WINDOW_NANOS: u64 = 4_000_000;
+pub(super) const WINDOW_NANOS: u64 = 12_000_000;
 /// How much work a worker is given before the next one's turn: enough to be worth waking it for.
 const QUANTUM_NANOS: u64 = 100_000;
 /// A backlog worth more than this is shared with an idle worker at once.

@@ -4,7 +4,7 @@
 //! something reads the socket itself, and one that sends writes it itself. One waiter at a time
 //! *leads* by reading; the others sleep until they are woken or it is their turn.
 //!
-//! A background thread, the *pump*, does whatever nobody else has done within a millisecond. So
+//! A background thread, the *pump*, does whatever nobody else has done within its *nap*. So
 //! heartbeats, orders and unwritten messages never depend on user code returning.
 
 use std::io;
@@ -25,8 +25,6 @@ use super::stream::Stream;
 use crate::protocol::{BEATS_PER_KEEPALIVE, FromHead, ToHead, Welcome};
 use crate::util::lock;
 
-/// The longest that a message waits for the pump while the link is in use.
-const NAP: Duration = Duration::from_millis(1);
 /// More than this is written at once, however recent the last write.
 const FLUSH_BYTES: usize = 64 << 10;
 /// A reader stops after this many full buffers, to let its own business go on.
@@ -135,7 +133,7 @@ impl Uplink {
         self.send_batched(&message.into(), |_| true);
     }
 
-    /// Sends `message` with the next one, or within a millisecond.
+    /// Sends `message` with the next one, or within a nap.
     #[inline]
     pub(crate) fn send_soon(&self, message: &ToHead) {
         self.send_batched(message, |_| false);
@@ -178,7 +176,7 @@ impl Uplink {
         }
     }
 
-    /// Has the pump look at the link, and call [`Handler::tick`], within a millisecond.
+    /// Has the pump look at the link, and call [`Handler::tick`], within a nap.
     #[inline]
     pub(crate) fn nudge(&self) {
         if !self.is_active.load(SeqCst) {
@@ -342,13 +340,18 @@ impl Uplink {
         }
     }
 
-    /// Starts the pump, which runs until the link ends.
-    pub(crate) fn start(self: &Arc<Self>, handler: Arc<dyn Handler>) -> io::Result<JoinHandle<()>> {
+    /// Starts the pump, which runs until the link ends. `nap` is the longest that a message waits
+    /// for it.
+    pub(crate) fn start(
+        self: &Arc<Self>,
+        handler: Arc<dyn Handler>,
+        nap: Duration,
+    ) -> io::Result<JoinHandle<()>> {
         let uplink = Arc::clone(self);
-        thread::Builder::new().name("dista-pump".into()).spawn(move || uplink.pump(&*handler))
+        thread::Builder::new().name("dista-pump".into()).spawn(move || uplink.pump(&*handler, nap))
     }
 
-    fn pump(&self, handler: &dyn Handler) {
+    fn pump(&self, handler: &dyn Handler, nap: Duration) {
         let beat = self.keepalive / BEATS_PER_KEEPALIVE;
         let (mut next_beat, mut silent_beats, mut was_woken) = (Instant::now() + beat, 0, false);
         while !self.is_closed.load(SeqCst) {
@@ -367,7 +370,7 @@ impl Uplink {
             let due = handler.tick(now).map_or(next_beat, |due| due.min(next_beat));
             // Watching the socket while others read it would wake this thread for every message.
             if !self.flush() || was_active || std::mem::take(&mut was_woken) {
-                thread::sleep(NAP);
+                thread::sleep(nap);
                 continue;
             }
             self.is_pump_asleep.store(true, SeqCst);

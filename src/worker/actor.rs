@@ -20,6 +20,8 @@ use crate::registry::{Function, Persistence};
 use crate::util::{lock, warn};
 
 const IDLE: Duration = Duration::from_secs(1);
+/// Shorter than for tasks: an actor's queue cannot be shared, so others may be idle and waiting.
+const WRITE_INTERVAL: Duration = Duration::from_micros(500);
 
 pub(super) enum Step {
     Call(Run),
@@ -173,7 +175,7 @@ impl<'a> Actor<'a> {
         if !pool.abandoned.is_empty() && pool.abandoned.remove(&id) {
             drop(pool);
             let skipped = Outcome::NotRun(Error::new(ErrorKind::Cancelled, "cancelled"));
-            return worker.report(id, skipped, start, start, 0);
+            return worker.report(id, skipped, start..start, 0, WRITE_INTERVAL);
         }
         worker.begin_call(&mut pool, &run, Seat::Actor);
         drop(pool);
@@ -186,7 +188,7 @@ impl<'a> Actor<'a> {
         worker.end_call(&mut pool, id);
         pool.durations.record((end - start).as_nanos() as u64);
         drop(pool);
-        worker.report(id, outcome, start, end, 0);
+        worker.report(id, outcome, start..end, 0, WRITE_INTERVAL);
     }
 
     fn label(&self, snapshot: Id) -> Label<'static> {

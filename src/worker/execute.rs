@@ -1,6 +1,7 @@
 //! Running one call, and reporting it.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,8 +14,14 @@ use crate::protocol::{Done, Ending, Parent, Run, RunKind, Shape, ToHead, Value, 
 use crate::registry::{Context, Function, Invocation, Output};
 use crate::transfer::Keep;
 
-/// While more calls are queued, results that come faster than this share one write.
-const WRITE_INTERVAL: Duration = Duration::from_micros(500);
+/// While more tasks are queued, results that come faster than this share one write. A write wakes
+/// the head and the driver, which costs a saturated machine about 35 µs. A worker keeps a queue only
+/// while no other idles, and writes as soon as it is empty.
+const WRITE_INTERVAL: Duration = Duration::from_micros(3900);
+/// After a call of this length, the link is read before the next one starts.
+const LONG_CALL: Duration = Duration::from_micros(200);
+/// The longest that a result or an order waits behind a call that turns out to be long.
+pub(super) const NAP: Duration = Duration::from_millis(5);
 
 pub(super) struct Job {
     pub(super) run: Run,
@@ -49,6 +56,9 @@ impl Worker {
     /// Returns whether this thread is still wanted, which it is not if the task was evicted.
     #[inline]
     pub(super) fn run_task(&self, job: Job, thread: u16) -> bool {
+        // A result that cannot be made again must be out before the next task can crash.
+        let write_interval =
+            if job.run.options.retries == 0 { Duration::ZERO } else { WRITE_INTERVAL };
         let (id, start) = (job.run.id, Instant::now());
         let outcome = self.execute(job, &self.ids, &mut None);
         let end = Instant::now();
@@ -58,7 +68,7 @@ impl Worker {
             state.free_threads += 1;
             state.durations.record((end - start).as_nanos() as u64);
             drop(state);
-            self.report(id, outcome, start, end, thread);
+            self.report(id, outcome, start..end, thread, write_interval);
         }
         is_wanted
     }
@@ -102,9 +112,9 @@ impl Worker {
         &self,
         id: Id,
         outcome: Outcome,
-        start: Instant,
-        end: Instant,
+        Range { start, end }: Range<Instant>,
         thread: u16,
+        write_interval: Duration,
     ) {
         let exchange = &self.session.exchange;
         let ending = match outcome {
@@ -122,7 +132,9 @@ impl Worker {
         let done =
             WorkerReport::Done(Done { id, ending, timing: self.clock.timing(start, end, thread) });
         let uplink = &self.session.uplink;
-        if uplink.send_batched(&ToHead::Worker(done), |written| end >= written + WRITE_INTERVAL) {
+        let has_written =
+            uplink.send_batched(&ToHead::Worker(done), |written| end >= written + write_interval);
+        if has_written || end - start >= LONG_CALL {
             // The next call may have been cancelled or recalled meanwhile.
             uplink.poll(&*self.session);
         }

@@ -11,6 +11,7 @@ use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
 
+use super::execute::NAP;
 use super::life::{DRAINED, Drain, Life};
 use super::pool::Pool;
 use super::{Clock, Worker, heap, panics};
@@ -195,7 +196,7 @@ impl<'a> Recruit<'a> {
         let first_slot = worker.pool.state().enlist();
         worker.staff(&mut worker.pool.state())?;
         worker.session.set_host(worker.clone());
-        worker.session.uplink.start(worker.session.clone())?;
+        worker.session.uplink.start(worker.session.clone(), NAP)?;
         let _ = worker.setup.set(run_setups());
         worker.work(first_slot);
         loop {
