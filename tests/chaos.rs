@@ -6,7 +6,6 @@
 mod common;
 
 use std::collections::BTreeMap;
-use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -15,7 +14,6 @@ use std::{env, thread};
 use common::*;
 use dista::{Client, ErrorKind, ObjectRef, Result};
 use fastrand::Rng;
-use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
@@ -303,32 +301,16 @@ fn a_job_gives_the_right_values_under_random_faults() {
     println!("in all: {:?}", total.lock().unwrap());
 }
 
-/// Acts on the network namespace of this thread.
-fn ip(arguments: &str) {
-    assert!(Command::new("ip").args(arguments.split(' ')).status().unwrap().success());
-}
-
 #[test]
 #[ignore = "needs root and ip"]
 fn a_job_gives_the_right_values_across_a_partition() {
-    // Only this thread moves, and what it starts. Neither namespace has a way out.
-    unshare(CloneFlags::CLONE_NEWNET).unwrap();
-    ip("link set lo up");
+    isolate();
     let cluster =
         Cluster::watched(&[SHORT_KEEPALIVE, ("DISTA_BIND", "0.0.0.0"), ("DISTA_SHM", "0")]);
-    let (head, near) = (cluster.address.replace("127.0.0.1", "192.0.2.1"), nix::unistd::gettid());
-    let spawn_far_workers = || {
-        unshare(CloneFlags::CLONE_NEWNET).unwrap();
-        ip(&format!("link add far type veth peer name near netns {near}"));
-        ["link set lo up", "address add 192.0.2.2/24 dev far", "link set far up"]
-            .into_iter()
-            .for_each(ip);
-        let spawn =
-            |()| Process::spawn(cluster.aim(&mut Cluster::role("worker")).env("DISTA_HEAD", &head));
-        [(); 2].map(spawn)
-    };
-    let far = thread::scope(|scope| scope.spawn(spawn_far_workers).join().unwrap());
-    ["address add 192.0.2.1/24 dev near", "link set near up"].into_iter().for_each(ip);
+    let head = cluster.address.replace("127.0.0.1", NEAR_IP);
+    let spawn =
+        |()| Process::spawn(cluster.aim(&mut Cluster::role("worker")).env("DISTA_HEAD", &head));
+    let far = on_far_host(|| [(); 2].map(spawn));
     let far_count = || far.iter().filter_map(|worker| cluster.listing(worker.pid())).count();
     until("they join", || far_count() == 2);
 

@@ -9,8 +9,8 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use common::{
-    Cluster, Gate, MIB, Process, Scratch, Tally, assert_fails, is_filled_with, local,
-    private_bytes, this_binary, until,
+    Cluster, Gate, MIB, NEAR_IP, Process, Scratch, Tally, assert_fails, is_filled_with, isolate,
+    local, on_far_host, private_bytes, this_binary, until,
 };
 use dista::{Client, ErrorKind, ObjectRef, Runtime};
 use serde::{Deserialize, Serialize};
@@ -131,6 +131,24 @@ fn an_address_that_nobody_can_reach_is_named_in_the_error() {
     assert_fails(rt.get(&read::remote(&rt, &value, 1)), ErrorKind::Io, &address);
     gate.open();
     assert_eq!(cluster.stats().workers.len(), 2);
+}
+
+#[test]
+#[ignore = "needs root and ip"]
+fn another_host_fetches_from_a_worker_that_joined_over_loopback() {
+    isolate();
+    let cluster = Cluster::with(&[("DISTA_BIND", "0.0.0.0")]);
+    let (_holder, rt) = (cluster.worker(), cluster.driver());
+    assert!(cluster.stats().workers[0].address.starts_with("127.0.0.1:"));
+    let (value, gate) = made_by_a_busy_worker(&cluster, &rt);
+
+    let mut worker = Cluster::role("worker");
+    cluster.aim(&mut worker).env("DISTA_HEAD", cluster.address.replace("127.0.0.1", NEAR_IP));
+    worker.env("DISTA_STORE_DIR", cluster.scratch.folder("far"));
+    let far = on_far_host(|| Process::spawn(&mut worker));
+    until("it joins", || cluster.stats().workers.len() == 2);
+    assert_eq!(rt.get(&read::remote(&rt, &value, 1)), Ok(Reading { pid: far.pid(), fetched: 1 }));
+    gate.open();
 }
 
 #[test]

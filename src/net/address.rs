@@ -40,7 +40,7 @@ fn listen_on(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Connects to `host:port`.
-pub(crate) fn connect(address: &str) -> io::Result<Stream> {
+pub(crate) fn connect(address: impl ToSocketAddrs) -> io::Result<Stream> {
     first_that_works(address, |address| {
         let socket = TcpStream::connect_timeout(&address, CONNECT_PATIENCE)?;
         // Trying a local port again and again can end with a socket connected to itself.
@@ -49,6 +49,20 @@ pub(crate) fn connect(address: &str) -> io::Result<Stream> {
         }
         Stream::tcp(socket)
     })
+}
+
+/// Connects to a worker's `address`, from a process that reaches the head at `head`.
+///
+/// A worker that reached the head over loopback is on the head's host, and knows no better name for
+/// it than loopback. To a reader on another host, that name means the reader's own.
+pub(crate) fn connect_to_worker(address: &str, head: Option<IpAddr>) -> io::Result<Stream> {
+    match (address.parse::<SocketAddr>(), head) {
+        (Ok(worker), Some(head)) if worker.ip().is_loopback() && !head.is_loopback() => {
+            // A reader on the head's host may still reach a worker that listens on loopback alone.
+            connect(SocketAddr::new(head, worker.port())).or_else(|_| connect(worker))
+        }
+        _ => connect(address),
+    }
 }
 
 fn first_that_works<T>(
@@ -66,6 +80,14 @@ fn first_that_works<T>(
 pub(crate) fn local_ip(stream: &Stream) -> Option<IpAddr> {
     match stream {
         Stream::Tcp(socket) => Some(socket.local_addr().ok()?.ip().to_canonical()),
+        Stream::Unix(_) => None,
+    }
+}
+
+/// The address of the other end of `stream`.
+pub(crate) fn peer_ip(stream: &Stream) -> Option<IpAddr> {
+    match stream {
+        Stream::Tcp(socket) => Some(socket.peer_addr().ok()?.ip().to_canonical()),
         Stream::Unix(_) => None,
     }
 }

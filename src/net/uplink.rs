@@ -8,7 +8,7 @@
 //! heartbeats, orders and unwritten messages never depend on user code returning.
 
 use std::io;
-use std::net::Shutdown;
+use std::net::{IpAddr, Shutdown};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, fence};
@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::address;
 use super::frame::{Fill, FrameReader, FrameWriter};
 use super::spin::Spinner;
 use super::stream::Stream;
@@ -126,6 +127,11 @@ impl Uplink {
 
     pub(crate) fn keepalive(&self) -> Duration {
         self.keepalive
+    }
+
+    /// Where this process reaches the head, unless that is a Unix socket.
+    pub(crate) fn head_ip(&self) -> Option<IpAddr> {
+        address::peer_ip(&self.stream)
     }
 
     /// Sends `message` now.

@@ -195,11 +195,11 @@ impl Exchange {
             .neighbours
             .as_ref()
             .map(|folder| folder.connect(&socket_name(worker.origin)));
-        let stream = near
-            .and_then(Result::ok)
-            .map_or_else(|| address::connect(worker.address.as_deref().unwrap_or_default()), Ok);
-        let stream = stream.map_err(|cause| {
-            Error::io(format!("cannot reach {name}"), format!("{cause}; check its DISTA_ADVERTISE"))
+        let address = worker.address.as_deref().unwrap_or_default();
+        let far = || address::connect_to_worker(address, self.uplink.head_ip());
+        let stream = near.and_then(Result::ok).map_or_else(far, Ok).map_err(|cause| {
+            let remedy = "check its DISTA_ADVERTISE and DISTA_BIND, and any firewall";
+            Error::io(format!("cannot reach {name}"), format!("{cause}; {remedy}"))
         })?;
         handshake::dial(&stream, &self.holder.token, &name)?;
         frame::send(&stream, opening).map_err(|cause| Error::io(name, cause))?;

@@ -5,6 +5,7 @@
 mod cluster;
 mod gate;
 mod memory;
+mod network;
 mod process;
 mod watch;
 
@@ -15,6 +16,7 @@ use dista::{ErrorKind, Runtime};
 pub use self::cluster::Cluster;
 pub use self::gate::{Gate, Scratch, Tally};
 pub use self::memory::{MIB, is_filled_with, occupied_bytes, private_bytes};
+pub use self::network::{NEAR_IP, ip, isolate, on_far_host};
 pub use self::process::{Process, is_alive, send_signal, this_binary};
 pub use self::watch::{SHORT_KEEPALIVE, files_in};
 
