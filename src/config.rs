@@ -134,7 +134,7 @@ impl Config {
         settings.fill_from_environment()?;
         settings.token.take_if(|_| prefers_file);
         settings.head = settings.head.as_deref().map(head_address).transpose()?;
-        settings.bind = settings.bind.map(|host| host.trim_matches(['[', ']']).to_owned());
+        settings.bind = settings.bind.as_deref().map(bind_host).transpose()?;
         let require = |holds: bool, rule: &str| holds.then_some(()).ok_or(Error::config(rule));
         require(
             settings.workers.is_none_or(|workers| (1..=MAX_PARALLELISM).contains(&workers)),
@@ -299,7 +299,9 @@ pub(crate) fn split_address(address: &str) -> Option<(&str, Option<u16>)> {
         None => (address, None),
     };
     let host = host.trim_matches(['[', ']']);
-    (!host.is_empty() && !host.contains(['/', ' '])).then_some((host, port))
+    // The resolver would take a port on its own, such as 6390, for the address 0.0.24.246.
+    let is_number = host.bytes().all(|byte| byte.is_ascii_digit());
+    (!is_number && !host.contains(['/', ' '])).then_some((host, port))
 }
 
 pub(crate) fn join_address(host: &str, port: u16) -> String {
@@ -315,6 +317,16 @@ fn head_address(typed: &str) -> Result<String> {
         ))
     })?;
     Ok(join_address(host, port.unwrap_or(DEFAULT_PORT)))
+}
+
+fn bind_host(typed: &str) -> Result<String> {
+    match split_address(typed) {
+        Some((host, None)) => Ok(host.to_owned()),
+        _ => Err(Error::config(format!(
+            "DISTA_BIND is {typed:?}, but must be a host with no port; a head's port is \
+             DISTA_PORT, and a worker's is in DISTA_ADVERTISE"
+        ))),
+    }
 }
 
 #[cfg(test)]
@@ -345,6 +357,8 @@ mod tests {
         ] {
             assert_eq!(head_address(typed).unwrap(), meant);
         }
-        assert!(["box:port", ":7000", "box:70000"].map(head_address).iter().all(Result::is_err));
+        for typed in ["box:port", ":7000", "7000", "box:70000"] {
+            assert!(head_address(typed).is_err(), "{typed}");
+        }
     }
 }

@@ -156,7 +156,7 @@ fn there_is_no_cluster_without_a_token() {
     let (missing, no_home) = (format!("{empty}.missing"), format!("{empty}/home"));
     for role in ["head", "worker", "driver"] {
         for (setting, texts) in [
-            (("DISTA_TOKEN_FILE", &*empty), [&*empty, "is empty"]),
+            (("DISTA_TOKEN_FILE", &*empty), [&*empty, "is empty; give this user"]),
             (("DISTA_TOKEN_FILE", &missing), [&missing, "cannot read"]),
             (("HOME", &no_home), [&no_home, "set DISTA_TOKEN"]),
         ] {
@@ -307,6 +307,7 @@ fn a_bad_setting_is_an_error_that_names_its_variable() {
         ("DISTA_ROLE", "driver"),
         ("DISTA_HEAD", "127.0.0.1:port"),
         ("DISTA_PORT", "70000"),
+        ("DISTA_BIND", "127.0.0.1:7000"),
         ("DISTA_METRICS_PORT", "yes"),
         ("DISTA_CONNECT_TIMEOUT", "soon"),
         ("DISTA_WORKER_SLOTS", "-1"),
@@ -346,6 +347,8 @@ fn a_taken_port_is_an_error_that_says_what_to_do() {
     let port = taken.local_addr().unwrap().port().to_string();
     let head = host.run("head", &[("DISTA_PORT", &port)]);
     assert_refused(head, ErrorKind::Io, &[&port, "set DISTA_PORT to another"]);
+    let worker = host.run("worker", &[("DISTA_ADVERTISE", &format!("127.0.0.1:{port}"))]);
+    assert_refused(worker, ErrorKind::Io, &[&port, "its own in DISTA_ADVERTISE"]);
 }
 
 #[test]
@@ -355,7 +358,8 @@ fn a_folder_that_cannot_be_written_is_an_error_at_the_start() {
     let folder = host.file("plain", "") + "/folder";
     for role in ["local", "worker", "driver"] {
         for name in ["DISTA_STORE_DIR", "DISTA_SPILL_DIR"] {
-            assert_refused(host.run(role, &[(name, &folder)]), ErrorKind::Config, &[name, &folder]);
+            let texts = [name, &folder, "set it to a folder"];
+            assert_refused(host.run(role, &[(name, &folder)]), ErrorKind::Config, &texts);
         }
     }
 }

@@ -185,6 +185,7 @@ fn an_overrun_names_what_it_leaves_and_costs_no_retry() {
     leaver.signal(Signal::SIGTERM);
     assert_eq!(leaver.await_exit().code(), Some(1));
     assert!(leaver.stderr().contains("leaving behind 2 running tasks and 1 result of"));
+    assert!(leaver.stderr().contains("needs another worker"));
     assert!(!leaver.stdout().contains("drained"));
     assert_fails(rt.get(&once), ErrorKind::WorkerDied, "ran out of time to drain");
     assert_fails(rt.get(&left[0]), ErrorKind::Lost, "its worker went away");

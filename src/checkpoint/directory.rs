@@ -11,6 +11,10 @@ pub(super) struct Directory(PathBuf);
 
 impl Directory {
     pub(super) fn open(path: &str) -> Result<Self, String> {
+        // An environment file or a manifest leaves it as typed, and we would make a folder `~`.
+        if Path::new(path).starts_with("~") {
+            return Err("only a shell expands `~`; give the whole path".into());
+        }
         // A task may change the working directory later.
         let folder = std::path::absolute(path).map_err(|error| error.to_string())?;
         match folder.ancestors().find(|path| path.exists()) {

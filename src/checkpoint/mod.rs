@@ -61,7 +61,15 @@ impl Checkpoints {
         let name = file_name(label.actor, label.serial);
         let (header, checksum) = format::wrap(label, state);
         let written = self.0.put(&name, &[&header, state, &checksum]);
-        written.map_err(|cause| self.error(ErrorKind::Io, "write", &name, cause))
+        written.map_err(|cause| {
+            let remedy = match cause.kind() {
+                io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+                    "; set DISTA_CHECKPOINT_URI to a folder that the workers can write"
+                }
+                _ => "",
+            };
+            self.error(ErrorKind::Io, "write", &name, format_args!("{cause}{remedy}"))
+        })
     }
 
     /// The state that was written with this very label.
@@ -127,12 +135,20 @@ mod tests {
     #[test]
     fn a_bad_uri_names_the_variable_and_is_not_repeated() {
         let a_file = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
-        for uri in ["", "gs://b", "file://here", "s3:/b", "s3://", "s3://me:hunter2@b", a_file] {
+        let with_password = "s3://me:hunter2@b";
+        for uri in ["", "~/b", "gs://b", "file://here", "s3:/b", "s3://", with_password, a_file] {
             let error = Checkpoints::open(uri).err().expect(uri);
             assert_eq!(error.kind(), ErrorKind::Config);
             assert!(error.to_string().starts_with("DISTA_CHECKPOINT_URI: "), "{error}");
             assert!(!error.to_string().contains("hunter2"), "{error}");
         }
+    }
+
+    #[test]
+    fn a_folder_that_cannot_be_written_names_the_variable() {
+        // Not even root can make a folder here.
+        let error = Checkpoints::open("/sys/dista").unwrap().write(&LABEL, b"").unwrap_err();
+        assert!(error.to_string().contains("set DISTA_CHECKPOINT_URI"), "{error}");
     }
 
     #[test]

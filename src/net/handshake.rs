@@ -52,6 +52,7 @@ fn proof(token: &Token, prover: Side, listener: &[u8], dialler: &[u8]) -> Hmac<S
 pub(crate) fn dial(mut stream: &Stream, token: &Token, peer: &str) -> Result<()> {
     let broken = |cause: io::Error| match cause.kind() {
         io::ErrorKind::WouldBlock => Error::io(peer, "it does not answer as dista does"),
+        io::ErrorKind::UnexpectedEof => Error::io(peer, "it hung up, and may not be dista"),
         _ => Error::io(peer, cause),
     };
     stream.set_read_timeout(Some(PATIENCE)).map_err(broken)?;
@@ -149,6 +150,14 @@ mod tests {
             opening[byte] ^= 1 << random.u32(..8);
             assert_eq!(guard.judge(&challenge, &opening, &near), Verdict::Reject, "seed {seed}");
         }
+    }
+
+    #[test]
+    fn a_dialler_says_when_the_listener_hangs_up() {
+        let (near, far) = pair();
+        far.shutdown(std::net::Shutdown::Write);
+        let error = dial(&near, &Token::random(), "there").unwrap_err();
+        assert_eq!(error.to_string(), "there: it hung up, and may not be dista");
     }
 
     #[test]

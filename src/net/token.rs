@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 use crate::id::{Origin, random_bytes};
 use crate::util::hex;
 
+const WHAT_TO_GIVE: &str = "give this user a copy of the cluster's token";
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Token {
     secret: String,
@@ -44,16 +46,16 @@ impl Token {
     }
 
     fn read(file: &Path, source: String) -> Result<Self> {
-        match fs::read_to_string(file) {
-            Ok(secret) => Self::new(&secret, source),
-            Err(cause) => Err(Error::config(format!("cannot read the token in {source}: {cause}"))),
-        }
+        let secret = fs::read_to_string(file).map_err(|cause| {
+            Error::config(format!("cannot read the token in {source}: {cause}; {WHAT_TO_GIVE}"))
+        })?;
+        Self::new(&secret, source)
     }
 
     fn new(secret: &str, source: String) -> Result<Self> {
         // Editors add line ends and byte order marks.
         match secret.trim_start_matches('\u{feff}').trim() {
-            "" => Err(Error::config(format!("the token in {source} is empty"))),
+            "" => Err(Error::config(format!("the token in {source} is empty; {WHAT_TO_GIVE}"))),
             secret => Ok(Self { secret: secret.to_owned(), source }),
         }
     }

@@ -11,7 +11,7 @@ mod ranges;
 mod view;
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -38,15 +38,12 @@ impl Store {
     pub(crate) fn open(config: &Config, sharers: usize) -> Result<Self> {
         let folder = config.store_dir();
         let budget = config.store_bytes.unwrap_or_else(|| budget::default(&folder, sharers));
-        let memory = Arena::create(&folder, Tier::Memory, budget).map_err(|cause| {
-            Error::config(format!("cannot use DISTA_STORE_DIR {}: {cause}", folder.display()))
-        })?;
+        let memory = Arena::create(&folder, Tier::Memory, budget)
+            .map_err(|cause| unusable("DISTA_STORE_DIR", &folder, cause))?;
         let (disk, spilled) = Default::default();
         let store = Self { memory, disk, spill_dir: config.spill_dir(), spilled };
         if let Some(folder) = &config.spill_dir {
-            store.disk().map_err(|cause| {
-                Error::config(format!("cannot use DISTA_SPILL_DIR {}: {cause}", folder.display()))
-            })?;
+            store.disk().map_err(|cause| unusable("DISTA_SPILL_DIR", folder, cause))?;
         }
         Ok(store)
     }
@@ -88,4 +85,12 @@ impl Store {
     pub(crate) fn spilled(&self) -> u64 {
         self.spilled.load(Ordering::Relaxed)
     }
+}
+
+fn unusable(variable: &str, folder: &Path, cause: io::Error) -> Error {
+    Error::config(format!(
+        "cannot use {variable} {}: {cause}; set it to a folder that exists and that this user can \
+         write",
+        folder.display()
+    ))
 }

@@ -96,8 +96,12 @@ impl Worker {
         let tasks = counted(self.pool.measure().1, "running task");
         let (results, bytes) = self.session.exchange.holdings();
         let actor = if lock(&self.mailbox).is_some() { ", and an actor" } else { "" };
+        let remedy = match (results, actor) {
+            (0, "") => "",
+            _ => "; handing over needs another worker of this build, which can reach this one",
+        };
         warn(format_args!(
-            "dista worker: not drained within {:?} (DISTA_DRAIN_SECONDS); leaving behind {tasks} and {} of {bytes} bytes{actor}",
+            "dista worker: not drained within {:?} (DISTA_DRAIN_SECONDS); leaving behind {tasks} and {} of {bytes} bytes{actor}{remedy}",
             self.drain.limit,
             counted(results, "result"),
         ));

@@ -1,6 +1,7 @@
 //! How a process becomes a worker.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -74,8 +75,13 @@ pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
     };
     let (build, token) = (registry::build(config)?, Token::find(config)?);
     let mut recruit = Recruit::new(config, build, token, &config.store_dir(), false)?;
-    let listener = address::listen(config.bind.as_deref(), port.unwrap_or(0)).map_err(|cause| {
-        Error::io("cannot listen at DISTA_BIND and DISTA_ADVERTISE's port", cause)
+    let port = port.unwrap_or(0);
+    let listener = address::listen(config.bind.as_deref(), port).map_err(|cause| {
+        let remedy = match cause.kind() {
+            io::ErrorKind::AddrInUse => "give each worker its own in DISTA_ADVERTISE, or none",
+            _ => "check DISTA_BIND, and the port in DISTA_ADVERTISE",
+        };
+        Error::io(format!("the worker cannot listen on port {port}"), format!("{cause}; {remedy}"))
     })?;
     let bound = listener.local_addr()?;
     recruit.listeners.push(Listener::Tcp(listener));
@@ -230,7 +236,7 @@ fn await_joining() -> Option<&'static Arc<Worker>> {
 /// The first SIGTERM drains the worker, and the second ends it.
 fn hear_sigterm() -> Result<()> {
     let mut signals = Signals::new([SIGTERM])?;
-    SigSet::from(Signal::SIGTERM).thread_unblock().map_err(std::io::Error::from)?;
+    SigSet::from(Signal::SIGTERM).thread_unblock().map_err(io::Error::from)?;
     Ok(spawn("signals", move || {
         let mut signals = signals.forever();
         signals.next();
