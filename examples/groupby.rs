@@ -30,7 +30,7 @@ use arrow_select::take::{take, take_record_batch};
 use parquet::arrow::{ProjectionMask, arrow_reader::ParquetRecordBatchReaderBuilder};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-pub const REDUCERS: usize = 16;
+pub const REDUCERS: usize = 8;
 
 /// Counts the rows and sums a column for each key of a Parquet file, and prints CSV.
 #[derive(Clone, argh::FromArgs, serde::Serialize, serde::Deserialize)]
