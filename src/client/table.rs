@@ -41,6 +41,20 @@ struct Watcher {
     next: Option<Box<Watcher>>,
 }
 
+impl Watcher {
+    /// What is left of this chain, without the watches that are not open.
+    fn retain(self, is_open: impl Fn(Ticket) -> bool) -> Option<Self> {
+        let (mut unseen, mut kept) = (Some(self), None);
+        while let Some(Self { watch, position, next }) = unseen {
+            if is_open(watch) {
+                kept = Some(Self { watch, position, next: kept.map(Box::new) });
+            }
+            unseen = next.map(|next| *next);
+        }
+        kept
+    }
+}
+
 struct Watch {
     finished: Vec<usize>,
     /// Who sleeps, and until how many have finished.
@@ -199,13 +213,13 @@ impl Table {
                 continue;
             };
             // Watches that have ended leave their watchers behind, and repeated waits must not
-            // pile those up.
-            let mut next = watcher.take();
-            while let Some(stale) =
-                next.take_if(|w| w.watch != watch && !self.watches.contains_key(&w.watch))
-            {
-                next = stale.next.map(|next| *next);
-            }
+            // pile those up. Once for each watch is enough, however often it names a result.
+            let next = match watcher.take() {
+                Some(first) if first.watch != watch => {
+                    first.retain(|other| self.watches.contains_key(&other))
+                }
+                next => next,
+            };
             *watcher = Some(Watcher { watch, position, next: next.map(Box::new) });
         }
         self.watches.insert(watch, Watch { finished, sleeper: None });
@@ -277,5 +291,29 @@ impl Table {
         for ticket in self.questions.keys().copied().collect::<Vec<_>>() {
             self.answer(ticket, Err(why.clone()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Builder;
+    use crate::id::Origin;
+
+    #[test]
+    fn waits_that_overlap_leave_no_watchers_behind() {
+        let (uplink, _head) = Uplink::unattended();
+        let mut table = Table::new(uplink, &Config::new(Builder::default()).unwrap());
+        let id = Id { origin: Origin(1), serial: 0 };
+        assert!(table.try_insert(id, 1, Charge::Free, None));
+        let mut open = table.watch([id].into_iter());
+        for _ in 0..100 {
+            let ended = std::mem::replace(&mut open, table.watch([id].into_iter()));
+            table.unwatch(ended);
+        }
+        let Slot::Pending { watcher, .. } = &table.slots[id] else { panic!("it has settled") };
+        assert_eq!(std::iter::successors(watcher.as_ref(), |it| it.next.as_deref()).count(), 2);
+        table.settle(id, None);
+        assert_eq!(table.take_finished(open, 1, None), Some(vec![0]));
     }
 }

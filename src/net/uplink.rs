@@ -386,3 +386,13 @@ impl Uplink {
         }
     }
 }
+
+#[cfg(test)]
+impl Uplink {
+    /// A link with no pump, and the head's end of it.
+    pub(crate) fn unattended() -> (Arc<Self>, std::os::unix::net::UnixStream) {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        let welcome = Welcome { keepalive: Duration::from_secs(10), now: Duration::ZERO };
+        (Self::new(Stream::Unix(ours), welcome).unwrap(), theirs)
+    }
+}
