@@ -162,6 +162,8 @@ impl Exchange {
         if matches!(*lock(&remote.reach), Reach::Unknown) {
             match holder.address {
                 Some(_) => remote.set(self.reach(self.dial(holder, &Opening::Reader))),
+                // `close` may have come before `remote` was made, and then nothing would end the wait.
+                None if self.uplink.has_ended() => remote.give_up(),
                 None => self.uplink.send(HolderReport::DialMe(holder.origin)),
             }
         }
@@ -228,4 +230,42 @@ fn describe(holder: &Contact) -> String {
         .address
         .as_ref()
         .map_or("the driver".into(), |address| format!("the worker at {address}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::config::{Builder, Config};
+    use crate::net::token::Token;
+    use crate::net::uplink::Uplink;
+    use crate::shm::Store;
+    use crate::transfer::Holder;
+
+    #[test]
+    fn a_driver_is_not_awaited_once_the_head_has_gone() {
+        let (uplink, head) = Uplink::unattended();
+        let driver = Contact { origin: Origin(1), address: None };
+        let holder = Holder {
+            contact: driver.clone(),
+            store: Store::open(&Config::new(Builder::default()).unwrap(), 1).unwrap(),
+            token: Token::random(),
+            neighbours: None,
+            shm: true,
+        };
+        let exchange = Exchange::new(holder, uplink);
+        drop(head);
+        exchange.close();
+
+        let (sender, outcome) = mpsc::channel();
+        let id = Id { origin: driver.origin, serial: 0 };
+        thread::spawn(move || {
+            sender.send(exchange.fetch(&driver, &[id], Keep::No).remove(0).err())
+        });
+        let error = outcome.recv_timeout(Duration::from_secs(20)).unwrap().unwrap();
+        assert_eq!(error.to_string(), "the driver: it has left");
+    }
 }
