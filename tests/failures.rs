@@ -64,6 +64,20 @@ fn a_task_runs_at_most_once_more_than_its_retries() {
     assert_eq!((stats.tasks_failed, stats.tasks_retried), (3, 6));
 }
 
+#[dista::task]
+fn raise_by_number(signal: i32) {
+    // SAFETY: this signal has no handler, so it only ends the process.
+    unsafe { nix::libc::raise(signal) };
+}
+
+#[test]
+fn a_death_by_a_signal_without_a_name_is_reported_too() {
+    let (rt, signal) = (local(1), nix::libc::SIGRTMAX());
+    let result = raise_by_number::remote(&rt.with_retries(0), signal);
+    assert_fails(rt.get(&result), ErrorKind::WorkerDied, &format!("killed by signal {signal}"));
+    assert_eq!(rt.get(&double::remote(&rt, 2)), Ok(4));
+}
+
 #[test]
 fn a_task_may_succeed_on_its_last_attempt() {
     let (rt, scratch) = (local(1), Scratch::new());

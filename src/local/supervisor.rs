@@ -8,14 +8,17 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, killpg, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, close, fork, setpgid};
 
 use super::Plan;
@@ -90,6 +93,15 @@ fn take_charge() -> io::Result<SignalFd> {
         SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     watched.thread_set_mask()?;
     Ok(SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+}
+
+/// A child that has ended. nix's `waitpid` would reap one that a real-time signal killed, and then
+/// fail without saying which.
+fn reap_any() -> Option<(Pid, ExitStatus)> {
+    let mut status = 0;
+    // SAFETY: the kernel writes only to `status`.
+    let pid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) };
+    (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
 }
 
 impl Supervisor {
@@ -215,21 +227,17 @@ impl Supervisor {
     /// The next child of ours that has ended, with the signal that ended it.
     fn reap(&mut self) -> Option<(Pid, Option<i32>)> {
         loop {
-            let (pid, signal, has_failed) = match waitpid(None, Some(WaitPidFlag::WNOHANG)).ok()? {
-                WaitStatus::Exited(pid, status) => (pid, None, status != 0),
-                WaitStatus::Signaled(pid, signal, _) => (pid, Some(signal as i32), true),
-                _ => return None,
-            };
+            let (pid, status) = reap_any()?;
             // Any other is an orphan of some task's.
             if let Some(position) = self.children.iter().position(|&(child, _)| child == pid) {
                 let (_, forked) = self.children.swap_remove(position);
-                self.quick_crashes = if has_failed && forked.elapsed() < CRASH_LOOP {
+                self.quick_crashes = if !status.success() && forked.elapsed() < CRASH_LOOP {
                     self.quick_crashes + 1
                 } else {
                     0
                 };
                 let _ = killpg(pid, Signal::SIGKILL);
-                return Some((pid, signal));
+                return Some((pid, status.signal()));
             }
         }
     }
