@@ -181,6 +181,43 @@ fn an_arc_parameter_is_decoded_once_in_each_worker_and_dropped_on_release() {
     until("both copies are dropped", || dropped.count() == 2);
 }
 
+#[derive(Serialize, Deserialize)]
+struct Brittle(Shard);
+
+impl Drop for Brittle {
+    fn drop(&mut self) {
+        panic!("it broke");
+    }
+}
+
+/// Marks its tally while that panic unwinds, which it never does in a process that aborts.
+#[derive(Serialize, Deserialize)]
+struct Shard(Tally);
+
+impl Drop for Shard {
+    fn drop(&mut self) {
+        self.0.mark();
+    }
+}
+
+#[dista::task]
+fn handle_with_care(_shared: Arc<Brittle>) -> u32 {
+    std::process::id()
+}
+
+#[test]
+fn a_panic_in_the_drop_of_an_arc_parameter_spares_the_worker() {
+    let (rt, scratch) = (local(1), Scratch::new());
+    let drops = scratch.tally("drops");
+    let brittle = std::mem::ManuallyDrop::new(Brittle(Shard(drops.clone())));
+    let workers = Vec::from_iter((1..=2).map(|round| {
+        let worker = rt.get(&handle_with_care::remote(&rt, rt.put(&*brittle))).unwrap();
+        until("the value is dropped", || drops.count() >= round);
+        worker
+    }));
+    assert_eq!(workers[0], workers[1]);
+}
+
 type Numbers = Vec<i64>;
 
 #[dista::task]

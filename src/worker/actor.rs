@@ -151,10 +151,7 @@ impl<'a> Actor<'a> {
                 Step::End => break,
             }
         }
-        let _ = panics::catch(|| {
-            drop(actor.state.take());
-            Ok(())
-        });
+        panics::discard(actor.state);
     }
 
     fn next_step(&self) -> Step {

@@ -85,7 +85,7 @@ impl Host for Worker {
 
     fn freed(&self, id: Id) {
         if let Some(value) = self.decoded.remove(id) {
-            self.session.chores.run(|| drop(value));
+            self.session.chores.run(|| panics::discard(value));
         }
     }
 

@@ -40,3 +40,11 @@ pub(super) fn catch<T>(user_code: impl FnOnce() -> Result<T>) -> Result<T> {
         Err(Error::new(ErrorKind::Panicked, format!("panicked{place}: {}", panic_text(&*panic))))
     })
 }
+
+/// Drops a user's value when no call is there to fail.
+pub(super) fn discard<T>(value: T) {
+    let _ = catch(|| {
+        drop(value);
+        Ok(())
+    });
+}
