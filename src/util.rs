@@ -16,6 +16,17 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Res
     thread::Builder::new().name(format!("dista-{name}")).spawn(work).map(drop)
 }
 
+/// Repeats a system call for as long as signals interrupt it.
+#[inline]
+pub(crate) fn uninterrupted<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
+    loop {
+        match call() {
+            Err(nix::Error::EINTR) => {}
+            result => return result,
+        }
+    }
+}
+
 /// Prints a line on stdout, flushed. A reader that has gone is no reason to stop.
 pub(crate) fn announce(line: impl Display) {
     let mut stdout = io::stdout().lock();

@@ -21,6 +21,7 @@ use crate::net::rendezvous::folder_name;
 use crate::net::stream::Stream;
 use crate::net::token::Token;
 use crate::protocol::Build;
+use crate::util::uninterrupted;
 
 /// What the driver tells its supervisor.
 #[derive(Serialize, Deserialize)]
@@ -60,6 +61,6 @@ impl Drop for LocalCluster {
     fn drop(&mut self) {
         // Closing would not do, if the program has forked a child that has the socket too.
         self.lifeline.shutdown(Shutdown::Write);
-        while waitpid(self.supervisor, None) == Err(nix::Error::EINTR) {}
+        let _ = uninterrupted(|| waitpid(self.supervisor, None));
     }
 }

@@ -29,7 +29,7 @@ use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous};
 use crate::net::stream::Stream;
 use crate::process::exit;
 use crate::protocol::{self, FromHead, Hello, Role, SupervisorOrder, ToHead, Welcome};
-use crate::util::warn;
+use crate::util::{uninterrupted, warn};
 use crate::{head, worker};
 
 /// How long the others get to flush their output and delete checkpoints.
@@ -173,8 +173,7 @@ impl Supervisor {
         loop {
             let sources = [self.lifeline.as_fd(), self.signals.as_fd(), self.head().as_fd()];
             let mut watched = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
-            poll(&mut watched, PollTimeout::NONE)
-                .or_else(|error| (error == nix::Error::EINTR).then_some(0).ok_or(error))?;
+            uninterrupted(|| poll(&mut watched, PollTimeout::NONE))?;
             let [driver_is_gone, _, has_order] = watched.map(|source| source.any() == Some(true));
             if driver_is_gone || self.was_told_to_end()? {
                 return Ok(());

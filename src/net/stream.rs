@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use nix::sys::socket::{self, MsgFlags, sockopt};
 
+use crate::util::uninterrupted;
+
 /// Lets a burst of inline values leave in one write. The kernel may grant less.
 const UNIX_SEND_BUFFER_BYTES: usize = 4 << 20;
 
@@ -71,12 +73,7 @@ impl AsFd for Stream {
 
 impl Read for &Stream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            match socket::recv(self.as_fd().as_raw_fd(), buffer, MsgFlags::empty()) {
-                Err(nix::Error::EINTR) => {}
-                result => return Ok(result?),
-            }
-        }
+        Ok(uninterrupted(|| socket::recv(self.as_fd().as_raw_fd(), buffer, MsgFlags::empty()))?)
     }
 }
 

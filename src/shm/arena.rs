@@ -23,7 +23,7 @@ use super::ranges::{Range, Ranges};
 use super::view::{Tier, View};
 use crate::codec::Shared;
 use crate::id::Origin;
-use crate::util::{lock, spawn};
+use crate::util::{lock, spawn, uninterrupted};
 
 /// Ranges start on a page, so that each can give its pages back alone.
 const PAGE_BYTES: u64 = 4096;
@@ -96,12 +96,8 @@ impl Arena {
             range.ok_or(io::ErrorKind::StorageFull)?
         };
         // Writing through a mapping into a full folder would be SIGBUS. This is an error instead.
-        let reserved = loop {
-            match posix_fallocate(&self.view.file, range.start as _, range.len as _) {
-                Err(nix::Error::EINTR) => {}
-                result => break result,
-            }
-        };
+        let reserved =
+            uninterrupted(|| posix_fallocate(&self.view.file, range.start as _, range.len as _));
         reserved.inspect_err(|_| self.give_back(range))?;
         if let Some(whole) = &self.view.whole {
             // Only a saving: one call in place of a fault for each page.
