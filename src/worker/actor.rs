@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashSet;
+
 use super::calls::Seat;
 use super::execute::{Inputs, Job, Outcome};
 use super::pool::spawn_roomy;
@@ -30,11 +32,18 @@ pub(super) enum Step {
 }
 
 #[derive(Default)]
-pub(super) struct Mailbox(Mutex<(VecDeque<Step>, Option<Waker>)>);
+pub(super) struct Mailbox(Mutex<Mail>);
+
+#[derive(Default)]
+struct Mail {
+    steps: VecDeque<Step>,
+    /// The actor's thread, while it has no step.
+    sleeper: Option<Waker>,
+}
 
 impl Mailbox {
     fn take(&self, waker: Option<&Waker>) -> Option<Step> {
-        let (steps, sleeper) = &mut *lock(&self.0);
+        let Mail { steps, sleeper } = &mut *lock(&self.0);
         steps.pop_front().or_else(|| {
             *sleeper = waker.cloned();
             None
@@ -42,7 +51,17 @@ impl Mailbox {
     }
 
     fn has_ended(&self) -> bool {
-        matches!(lock(&self.0).0.front(), Some(Step::End))
+        matches!(lock(&self.0).steps.front(), Some(Step::End))
+    }
+
+    /// Whether `call`, which has just been taken, is among the `abandoned`.
+    fn claim_abandoned(&self, call: Id, abandoned: &mut FxHashSet<Id>) -> bool {
+        let is_abandoned = abandoned.remove(&call);
+        // The others had ended when the order came, and would stay for the actor's whole life.
+        if lock(&self.0).steps.is_empty() {
+            abandoned.clear();
+        }
+        is_abandoned
     }
 }
 
@@ -82,7 +101,7 @@ impl Worker {
 
     #[inline]
     fn deliver(&self, mailbox: &Mailbox, step: Step) {
-        let (steps, sleeper) = &mut *lock(&mailbox.0);
+        let Mail { steps, sleeper } = &mut *lock(&mailbox.0);
         if let Step::End = step {
             steps.clear();
         }
@@ -169,7 +188,7 @@ impl<'a> Actor<'a> {
         let (worker, id, is_method, start) =
             (self.worker, run.id, self.state.is_some(), Instant::now());
         let mut pool = worker.pool.state();
-        if !pool.abandoned.is_empty() && pool.abandoned.remove(&id) {
+        if !pool.abandoned.is_empty() && self.mailbox.claim_abandoned(id, &mut pool.abandoned) {
             drop(pool);
             let skipped = Outcome::NotRun(Error::new(ErrorKind::Cancelled, "cancelled"));
             return worker.report(id, skipped, start..start, 0, WRITE_INTERVAL);
@@ -253,5 +272,21 @@ impl<'a> Actor<'a> {
         state.append_to(&mut bytes);
         let written = place.write(&self.label(id), &bytes);
         check_wanted().and(written)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn abandoned_calls_are_forgotten_once_none_can_be_in_the_mailbox() {
+        let id = |serial| Id { origin: Origin(1), serial };
+        let (mailbox, mut abandoned) = (Mailbox::default(), FxHashSet::from_iter([0, 2].map(id)));
+        lock(&mailbox.0).steps.push_back(Step::Save { id: id(9), must_persist: false });
+        assert!(!mailbox.claim_abandoned(id(1), &mut abandoned));
+        mailbox.take(None);
+        assert!(mailbox.claim_abandoned(id(2), &mut abandoned));
+        assert!(abandoned.is_empty());
     }
 }
