@@ -10,6 +10,8 @@ spec:
       labels: {app.kubernetes.io/name: dista, app.kubernetes.io/component: driver}
     spec:
       restartPolicy: Never
+      # A driver handles no signals, so as process 1 it would ignore SIGTERM and keep its work going.
+      shareProcessNamespace: true
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:

@@ -40,7 +40,7 @@ spec:
               valueFrom: {secretKeyRef: {name: dista, key: DISTA_TOKEN}}
           ports:
             - {name: metrics, containerPort: 9090}
-          # Outlasts DISTA_CONNECT_TIMEOUT, and leaves time for setup functions.
+          # A worker answers as soon as it starts, so being ready does not mean that it has joined.
           startupProbe:
             httpGet: {path: /metrics, port: metrics}
             periodSeconds: 2
