@@ -76,7 +76,9 @@ impl Runtime {
         let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
         let pump = Some(session.uplink.start(session.clone(), NAP)?);
         let mut options = Options { retries: config.task_retries(), timeout_micros: None };
-        config.task_timeout().inspect(|&limit| options.set_timeout(limit));
+        if let Some(limit) = config.task_timeout() {
+            options.set_timeout(limit);
+        }
         let client = Client::new(session, IdSource::new(origin, 0), options, None);
         let runtime = Self { client, pump, _cluster: cluster };
         if config.head.is_none() {
@@ -150,7 +152,9 @@ impl Deref for Runtime {
 impl Drop for Runtime {
     fn drop(&mut self) {
         self.client.session().shut_down();
-        self.pump.take().map(JoinHandle::join);
+        if let Some(pump) = self.pump.take() {
+            let _ = pump.join();
+        }
     }
 }
 

@@ -64,7 +64,9 @@ impl Session {
             for ((position, &id), bytes) in
                 positions.into_iter().zip(&ids).zip(self.exchange.fetch(&holder, &ids, keep))
             {
-                failed.extend(bytes.is_err().then_some((position, id)));
+                if bytes.is_err() {
+                    failed.push((position, id));
+                }
                 loaded[position] = Some(bytes.map(Encoded::Shared));
             }
             for ((position, id), now) in failed.iter().copied().zip(self.locate(&holder, &failed)) {

@@ -120,7 +120,9 @@ impl Session {
         match order {
             HolderOrder::Free(id) => {
                 self.exchange.free(id);
-                self.host().inspect(|host| host.freed(id));
+                if let Some(host) = self.host() {
+                    host.freed(id);
+                }
             }
             HolderOrder::Adopt(values) => {
                 let session = self.this.upgrade().expect("we are alive");

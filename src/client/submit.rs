@@ -119,7 +119,9 @@ impl<'a> Submission<'a> {
             self.send(Target::Constructor { checkpoint_every: client.checkpoint_every });
         drop(Claim::new(&client.session, constructor));
         let actor = ActorId(Origin::of_actor(constructor));
-        client.scope.as_ref().inspect(|scope| scope.add_actor(actor));
+        if let Some(scope) = &client.scope {
+            scope.add_actor(actor);
+        }
         actor
     }
 
@@ -160,7 +162,9 @@ impl<'a> Submission<'a> {
                 session.table().try_insert(id, count, charge, Some(waker)).then_some(())
             });
         }
-        client.scope.as_ref().inspect(|scope| scope.add_call(id, session));
+        if let Some(scope) = &client.scope {
+            scope.add_call(id, session);
+        }
 
         let (arguments, options, parent) = (arguments[..].into(), *options, *parent);
         let call = Call { id, target, function, arguments, inputs, options, parent };

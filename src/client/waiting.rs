@@ -31,9 +31,13 @@ impl<'a> Watch<'a> {
             return Ok(finished);
         }
         let running = session.host().zip(*parent);
-        running.map(|(host, parent)| Arc::clone(host).begin_wait(parent.call, on)).transpose()?;
+        if let Some((host, parent)) = running {
+            Arc::clone(host).begin_wait(parent.call, on)?;
+        }
         let finished = self.block(needed, deadline);
-        running.inspect(|(host, parent)| host.end_wait(parent.call));
+        if let Some((host, parent)) = running {
+            host.end_wait(parent.call);
+        }
         Ok(finished)
     }
 

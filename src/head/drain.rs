@@ -127,8 +127,9 @@ impl Head {
         self.adopters.remove(&id);
         if let Some(worker) = self.workers.get_mut(&adopter) {
             worker.adopting -= 1;
-            worker.adopts_after =
-                if copy.is_err() { self.now + ADOPTION_RETRY } else { worker.adopts_after };
+            if copy.is_err() {
+                worker.adopts_after = self.now + ADOPTION_RETRY;
+            }
         }
         let is_needed = self.objects.get(id).and_then(Object::stored).is_some();
         match copy.clone() {

@@ -59,12 +59,11 @@ impl Head {
     /// Returns whether `peer` is a local worker.
     pub(super) fn kill_process_of(&mut self, peer: Origin) -> bool {
         let supervisor = self.fleet.as_ref().and_then(|fleet| fleet.supervisor);
-        let order = supervisor.zip(self.workers.get(&peer));
-        order
-            .inspect(|&(supervisor, worker)| {
-                self.outbox.send(supervisor, SupervisorOrder::Kill(worker.pid))
-            })
-            .is_some()
+        let (Some(supervisor), Some(worker)) = (supervisor, self.workers.get(&peer)) else {
+            return false;
+        };
+        self.outbox.send(supervisor, SupervisorOrder::Kill(worker.pid));
+        true
     }
 
     /// A local worker's link has closed. Its tasks' errors should name the signal, which only the

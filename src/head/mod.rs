@@ -195,12 +195,9 @@ impl Head {
         // Actors end first, so that their checkpoints go too. Their drivers just lose the head.
         let drivers: Vec<_> = self.jobs.keys().copied().collect();
         drivers.iter().for_each(|&driver| self.end_actors_of(driver));
-        self.pools
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|pool| self.delete_stale_checkpoints(pool));
+        for pool in self.pools.keys().copied().collect::<Vec<_>>() {
+            self.delete_stale_checkpoints(pool);
+        }
         self.doomed.clear();
         for &worker in self.workers.keys() {
             self.outbox.send(worker, WorkerOrder::Dismiss(Dismissal::Stop));

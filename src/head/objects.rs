@@ -91,8 +91,9 @@ impl Head {
         match outcome {
             Ok(Value::Inline(bytes)) => self.counters.inline_bytes += bytes.len() as u64,
             Ok(Value::Stored(stored)) => {
-                let holder = self.workers.get_mut(&stored.holder.origin);
-                holder.into_iter().for_each(|worker| worker.hold(id, stored.len));
+                if let Some(worker) = self.workers.get_mut(&stored.holder.origin) {
+                    worker.hold(id, stored.len);
+                }
             }
             Err(_) => {}
         }
@@ -112,13 +113,17 @@ impl Head {
         let place = self.objects.get(id).and_then(Object::stored);
         if place.is_none_or(|stored| stored.holder.origin != holder) {
             self.outbox.send(holder, HolderOrder::Free(id));
-            self.workers.get_mut(&holder).into_iter().for_each(|worker| worker.let_go(id));
+            if let Some(worker) = self.workers.get_mut(&holder) {
+                worker.let_go(id);
+            }
         }
     }
 
     /// Throws away a value that nobody is waiting for.
     pub(super) fn discard(&mut self, id: Id, value: &Value) {
-        value.stored().into_iter().for_each(|stored| self.vacate(id, stored.holder.origin));
+        if let Some(stored) = value.stored() {
+            self.vacate(id, stored.holder.origin);
+        }
     }
 
     #[inline]

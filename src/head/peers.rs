@@ -78,7 +78,9 @@ impl Head {
         let owes_heartbeats = match role {
             Role::Admin => false,
             Role::Supervisor => {
-                self.fleet.iter_mut().for_each(|fleet| fleet.supervisor = Some(origin));
+                if let Some(fleet) = &mut self.fleet {
+                    fleet.supervisor = Some(origin);
+                }
                 false
             }
             Role::Driver(member) => {
@@ -95,7 +97,9 @@ impl Head {
                 let worker =
                     Worker::new(id, &pool.build, member.node, member.pid, address, slots, self.now);
                 self.workers.insert(origin, worker);
-                self.fleet.iter_mut().for_each(|fleet| fleet.joined(member.pid));
+                if let Some(fleet) = &mut self.fleet {
+                    fleet.joined(member.pid);
+                }
                 true
             }
         };
@@ -144,7 +148,9 @@ impl Head {
         for (&origin, peer) in &mut self.peers {
             if let Some(beats) = &mut peer.silent_beats {
                 *beats += 1;
-                silent.extend((*beats > BEATS_PER_KEEPALIVE).then_some(origin));
+                if *beats > BEATS_PER_KEEPALIVE {
+                    silent.push(origin);
+                }
             }
             let is_listening = self.jobs.get(&origin).is_some_and(|job| !job.is_congested);
             if is_listening || self.workers.contains_key(&origin) {

@@ -173,7 +173,9 @@ impl Server {
         {
             self.readable.push(event.token());
         }
-        self.unwritten.extend(event.is_writable().then_some(event.token()));
+        if event.is_writable() {
+            self.unwritten.push(event.token());
+        }
     }
 
     /// Reads one buffer from each link, so that a flood on one holds up no other.
@@ -227,12 +229,12 @@ impl Server {
         for run in self.head.outbox.messages.chunk_by(|a, b| a.0 == b.0) {
             let Some(token) = self.tokens.get(&run[0].0) else { continue };
             let link = self.links.get_mut(token).expect("a peer's link");
-            self.unwritten.extend((link.writer.pending_bytes() == 0).then_some(*token));
+            let was_empty = link.writer.pending_bytes() == 0;
             run.iter().for_each(|(_, message)| link.writer.push(message));
-            self.unwritten.extend(
-                (link.writer.pending_bytes() > CONGESTED_BYTES && !link.is_congested)
-                    .then_some(*token),
-            );
+            // A link that was not empty is listed already, or waits for its socket.
+            if was_empty || link.writer.pending_bytes() > CONGESTED_BYTES && !link.is_congested {
+                self.unwritten.push(*token);
+            }
         }
         self.head.outbox.messages.clear();
 
@@ -242,12 +244,16 @@ impl Server {
             link.flush(&self.poll, token);
             let is_congested = link.writer.pending_bytes() > CONGESTED_BYTES;
             if std::mem::replace(&mut link.is_congested, is_congested) != is_congested {
-                link.peer.inspect(|&peer| self.head.set_congested(peer, is_congested));
+                if let Some(peer) = link.peer {
+                    self.head.set_congested(peer, is_congested);
+                }
                 has_news = true;
             }
         }
         for peer in self.head.outbox.closings.drain(..) {
-            self.tokens.remove(&peer).and_then(|token| self.links.remove(&token));
+            if let Some(token) = self.tokens.remove(&peer) {
+                self.links.remove(&token);
+            }
         }
         has_news
     }

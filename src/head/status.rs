@@ -43,13 +43,17 @@ impl Progress {
     #[inline]
     pub(super) fn enter(&mut self, task: &Task) {
         self.queued_bytes += task.arguments.len() as u64;
-        self.tally(task).into_iter().for_each(|count| *count += 1);
+        if let Some(count) = self.tally(task) {
+            *count += 1;
+        }
     }
 
     #[inline]
     pub(super) fn leave(&mut self, task: &Task) {
         self.queued_bytes -= task.arguments.len() as u64;
-        self.tally(task).into_iter().for_each(|count| *count -= 1);
+        if let Some(count) = self.tally(task) {
+            *count -= 1;
+        }
     }
 
     #[inline]
@@ -63,7 +67,11 @@ impl Progress {
 
     #[inline]
     pub(super) fn finished(&mut self, has_succeeded: bool) {
-        *if has_succeeded { &mut self.done } else { &mut self.failed } += 1;
+        if has_succeeded {
+            self.done += 1;
+        } else {
+            self.failed += 1;
+        }
     }
 
     pub(super) fn unfinished(&self) -> u64 {
@@ -190,10 +198,11 @@ impl Head {
             unhinted.map(|(&driver, _)| (driver, self.starvation(driver))).collect::<Vec<_>>()
         {
             let job = self.jobs.at(driver);
-            job.starved_since = why.as_ref().map(|_| job.starved_since.unwrap_or(self.now));
-            if let Some((why, _)) =
-                why.zip(job.starved_since).filter(|(_, since)| self.now - *since >= HINT_AFTER)
-            {
+            let Some(why) = why else {
+                job.starved_since = None;
+                continue;
+            };
+            if self.now - *job.starved_since.get_or_insert(self.now) >= HINT_AFTER {
                 job.was_hinted = true;
                 self.outbox.send(driver, FromHead::Notice(why));
             }

@@ -332,7 +332,9 @@ impl Head {
         if !self.children.is_empty() {
             self.children.remove(&id);
             let siblings = task.parent.as_deref().and_then(|parent| self.children.get_mut(parent));
-            siblings.into_iter().for_each(|siblings| _ = siblings.remove(&id));
+            if let Some(siblings) = siblings {
+                siblings.remove(&id);
+            }
         }
         task.inputs.iter().for_each(|&input| self.unpin(input));
         task

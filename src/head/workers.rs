@@ -190,8 +190,9 @@ impl Worker {
             self.set_wait(id, None);
         }
         self.exclusive.take_if(|exclusive| *exclusive == id);
-        let assignment = self.assigned.remove(id);
-        assignment.inspect(|assignment| self.load -= assignment.cost.nanos()).is_some()
+        let Some(assignment) = self.assigned.remove(id) else { return false };
+        self.load -= assignment.cost.nanos();
+        true
     }
 
     fn set_wait(&mut self, id: Id, wait: Option<Option<Id>>) {
@@ -224,7 +225,9 @@ impl Worker {
         self.let_go(id);
         self.held.insert(id, len);
         self.held_bytes += len;
-        self.unmoved.extend(matches!(self.phase, Phase::Draining(_)).then_some(id));
+        if let Phase::Draining(_) = self.phase {
+            self.unmoved.push(id);
+        }
     }
 
     pub(super) fn let_go(&mut self, id: Id) {

@@ -210,7 +210,9 @@ impl Supervisor {
             SupervisorOrder::Kill(protocol::Pid(pid)) => {
                 // One that has been reaped has been reported, and its number may be another's.
                 let child = self.children.iter().find(|(child, _)| child.as_raw() as u32 == pid);
-                child.inspect(|&&(child, _)| _ = kill(child, Signal::SIGKILL));
+                if let Some(&(child, _)) = child {
+                    let _ = kill(child, Signal::SIGKILL);
+                }
             }
         }
         Ok(())

@@ -283,8 +283,10 @@ impl Uplink {
 
     fn pass_lead(&self) {
         fence(SeqCst);
-        if self.follower_count.load(Relaxed) > 0 && self.try_lead().is_some() {
-            lock(&self.followers).last().inspect(|follower| self.wake(follower));
+        // Its own statement, so that the lead is free again before the follower wakes.
+        let is_vacant = self.follower_count.load(Relaxed) > 0 && self.try_lead().is_some();
+        if is_vacant && let Some(follower) = lock(&self.followers).last() {
+            self.wake(follower);
         }
     }
 

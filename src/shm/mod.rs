@@ -73,7 +73,9 @@ impl Store {
     /// Gives back, now, every page that holds no value.
     pub(crate) fn trim(&self) {
         self.memory.trim();
-        lock(&self.disk).iter().for_each(|disk| disk.trim());
+        if let Some(disk) = &*lock(&self.disk) {
+            disk.trim();
+        }
     }
 
     /// The shared memory in use, whether it holds values or waits to be reused.

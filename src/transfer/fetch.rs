@@ -211,7 +211,9 @@ impl Exchange {
     /// The outcome of asking `driver` to connect to us.
     pub(crate) fn dialled_by(&self, driver: Origin, stream: Result<Stream>) {
         let remote = lock(&self.remotes).get(&driver).cloned();
-        remote.inspect(|remote| remote.set(self.reach(stream)));
+        if let Some(remote) = remote {
+            remote.set(self.reach(stream));
+        }
     }
 
     /// Stops waiting for a holder that has left, and lets go of its memory.

@@ -96,7 +96,9 @@ impl Worker {
     #[inline]
     pub(super) fn post(&self, step: Step) {
         // An ending worker has let its actor go, and may still hear from the head.
-        lock(&self.mailbox).as_ref().inspect(|mailbox| self.deliver(mailbox, step));
+        if let Some(mailbox) = lock(&self.mailbox).as_ref() {
+            self.deliver(mailbox, step);
+        }
     }
 
     #[inline]
@@ -106,12 +108,16 @@ impl Worker {
             steps.clear();
         }
         steps.push_back(step);
-        sleeper.take().inspect(|sleeper| self.session.uplink.wake(sleeper));
+        if let Some(sleeper) = sleeper.take() {
+            self.session.uplink.wake(&sleeper);
+        }
     }
 
     /// The actor, if there is one, starts nothing more and deletes a checkpoint that it is writing.
     pub(super) fn end_actor(&self) {
-        lock(&self.mailbox).take().inspect(|mailbox| self.deliver(mailbox, Step::End));
+        if let Some(mailbox) = lock(&self.mailbox).take() {
+            self.deliver(&mailbox, Step::End);
+        }
     }
 
     pub(super) fn unhost(&self) {
@@ -185,8 +191,8 @@ impl<'a> Actor<'a> {
     }
 
     fn call(&mut self, run: Run) {
-        let (worker, id, is_method, start) =
-            (self.worker, run.id, self.state.is_some(), Instant::now());
+        let (worker, id, start) = (self.worker, run.id, Instant::now());
+        let is_method = self.state.is_some();
         let mut pool = worker.pool.state();
         if !pool.abandoned.is_empty() && self.mailbox.claim_abandoned(id, &mut pool.abandoned) {
             drop(pool);

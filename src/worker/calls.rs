@@ -59,7 +59,9 @@ impl Worker {
     pub(super) fn begin_call(&self, state: &mut State, run: &Run, seat: Seat) {
         let limit = run.options.timeout().filter(|_| run.kind != RunKind::Replay);
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        deadline.inspect(|_| self.session.uplink.nudge());
+        if deadline.is_some() {
+            self.session.uplink.nudge();
+        }
         let alarm = deadline.map(|deadline| (deadline, Alarm::Overdue));
         state.calls.insert(run.id, Call { seat, waits: 0, is_cancelled: false, alarm });
     }
@@ -109,7 +111,9 @@ impl Worker {
             }
         }
         let call = state.calls.get_mut(&id).expect("seen above");
-        call.seat = if call.seat == Seat::Actor { Seat::Actor } else { Seat::Aside };
+        if call.seat == Seat::Slot {
+            call.seat = Seat::Aside;
+        }
         call.waits += 1;
         // With several threads waiting, no one result decides whether the call goes on.
         let on = on.filter(|_| call.waits == 1);
@@ -150,7 +154,9 @@ impl Worker {
             Some(Call { seat: Seat::Actor, .. }) => {}
             Some(call) => {
                 call.is_cancelled = true;
-                evict.then(|| call.evict_soon());
+                if evict {
+                    call.evict_soon();
+                }
             }
         }
         self.session.uplink.nudge();

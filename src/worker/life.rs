@@ -133,7 +133,9 @@ impl Worker {
 
     pub(super) fn remove_socket(&self) {
         let exchange = &self.session.exchange;
-        exchange.neighbours().inspect(|folder| folder.remove(&socket_name(exchange.origin())));
+        if let Some(folder) = exchange.neighbours() {
+            folder.remove(&socket_name(exchange.origin()));
+        }
     }
 
     /// Frees what would outlive the process: its socket's name, and the pages of its store that a
@@ -151,7 +153,9 @@ impl Worker {
         }
         let (done, finished) = bounded::<()>(0);
         let _ = spawn("output", move || {
-            last_words.into_iter().for_each(announce);
+            if let Some(line) = last_words {
+                announce(line);
+            }
             flush_output();
             drop(done);
         });

@@ -248,7 +248,9 @@ fn hear_sigterm() -> Result<()> {
             }
         }
         signals.next();
-        WORKER.get().inspect(|worker| worker.remove_socket());
+        if let Some(worker) = WORKER.get() {
+            worker.remove_socket();
+        }
         exit(128 + SIGTERM);
     })?)
 }

@@ -70,10 +70,11 @@ fn run(out: &mut io::Stdout) -> Result<(), Failure> {
             ));
         }
         Some(Command::Head(head)) => {
-            head.port
-                .into_iter()
-                .fold(Runtime::builder(), |settings, port| settings.port(port))
-                .serve_any_build(head.pipeline)?;
+            let mut settings = Runtime::builder();
+            if let Some(port) = head.port {
+                settings = settings.port(port);
+            }
+            settings.serve_any_build(head.pipeline)?;
         }
         Some(Command::Status(options)) => {
             show_status(out, &connect(options.head.clone())?, &options)?

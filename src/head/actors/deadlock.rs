@@ -14,15 +14,14 @@ const MAX_VISITS: usize = 10_000;
 impl Head {
     /// `call` on `worker` now waits for the result `on`, or for nothing in particular.
     pub(in crate::head) fn note_wait(&mut self, worker: Origin, call: Id, on: Option<Id>) {
-        if let Some((actor, _)) = self.running_on(worker, call) {
-            self.actors.at(actor).host.iter_mut().for_each(|host| host.awaits = on);
+        if let Some((actor, _)) = self.running_on(worker, call)
+            && let Some(host) = &mut self.actors.at(actor).host
+        {
+            host.awaits = on;
         }
         let awaited = on.filter(|_| !self.actors.is_empty()).and_then(|on| self.maker_of(on));
-        let Some((awaited, cycle)) =
-            awaited.and_then(|awaited| Some((awaited, self.cycle_through(awaited)?)))
-        else {
-            return;
-        };
+        let Some(awaited) = awaited else { return };
+        let Some(cycle) = self.cycle_through(awaited) else { return };
         let actors = cycle.into_iter().rev().filter_map(|call| self.tasks[call].actor(call));
         let mut names: Vec<_> =
             actors.map(|actor| format!("{} {}", self.actors[&actor].type_name, actor.0)).collect();

@@ -322,7 +322,9 @@ impl Head {
         } else {
             self.pools.at(actor.pool).stale_checkpoints.extend(unreported);
         }
-        host.travelling.inspect(|travelling| self.unpin(travelling.snapshot.id));
+        if let Some(travelling) = host.travelling {
+            self.unpin(travelling.snapshot.id);
+        }
         // The refs that the actor had were in that process.
         self.release_all_of(origin);
     }

@@ -169,7 +169,9 @@ impl Head {
                 Some((_, Some(State::Waiting { .. }))) => return,
                 Some((id, state)) => {
                     lane.pop_front();
-                    state.inspect(|_| self.append_to_log(origin, id));
+                    if state.is_some() {
+                        self.append_to_log(origin, id);
+                    }
                 }
                 None => drop(self.actors.at(origin).lanes.remove(&caller)),
             }

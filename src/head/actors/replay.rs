@@ -97,9 +97,9 @@ impl Head {
                     self.objects[id].outcome().cloned()
                 }
             };
-            outcome
-                .into_iter()
-                .for_each(|outcome| self.outbox.send(from, FromHead::Settled(id, Some(outcome))));
+            if let Some(outcome) = outcome {
+                self.outbox.send(from, FromHead::Settled(id, Some(outcome)));
+            }
         }
         false
     }
@@ -127,7 +127,11 @@ impl Head {
                 self.objects[id].is_held = true;
                 self.settle(id, outcome.clone());
             }
-            Admission::Refused => outcome.iter().for_each(|value| self.discard(id, value)),
+            Admission::Refused => {
+                if let Ok(value) = outcome {
+                    self.discard(id, value);
+                }
+            }
         }
         false
     }
@@ -160,7 +164,9 @@ impl Head {
             self.end_actor(id.origin, why);
             Admission::Refused
         } else {
-            fate.into_iter().for_each(|fate| *fate = Fate::Begun);
+            if let Some(fate) = fate {
+                *fate = Fate::Begun;
+            }
             actor.log.bytes += SUBMISSION_BYTES * u64::from(submission.count);
             submissions.end = submissions.end.max(end);
             submissions.made.insert(id.serial, submission);
@@ -198,7 +204,9 @@ impl Head {
             }
         }
         for origin in self.actors.keys().copied().collect::<Vec<_>>() {
-            self.actors.at(origin).host.iter_mut().for_each(|host| host.wants_save = true);
+            if let Some(host) = &mut self.actors.at(origin).host {
+                host.wants_save = true;
+            }
             self.stir(origin);
         }
     }

@@ -147,8 +147,9 @@ impl Head {
         let (id, state) = (new.snapshot.id, new.snapshot.state.clone());
         let actor = self.actors.at(origin);
         let (driver, pool) = (actor.driver, actor.pool);
-        let overtaken = actor.host.as_mut().expect("it answered").travelling.take();
-        overtaken.inspect(|old| self.unpin(old.snapshot.id));
+        if let Some(overtaken) = actor.host.as_mut().expect("it answered").travelling.take() {
+            self.unpin(overtaken.snapshot.id);
+        }
         let Some(state) = state else {
             self.counters.checkpoints += 1;
             let old = self.actors.at(origin).checkpoint.replace(id.serial);
@@ -210,7 +211,9 @@ impl Head {
         actor.log.bytes = actor.log.bytes.saturating_sub(log_bytes);
         actor.log.counted.clear();
         actor.state_bytes = len;
-        actor.host.iter_mut().for_each(|host| host.retry_save_at_bytes = 0);
+        if let Some(host) = &mut actor.host {
+            host.retry_save_at_bytes = 0;
+        }
         let old = actor.snapshot.replace(snapshot).filter(|old| old.state.is_some());
         unpinned.into_iter().chain(old.map(|old| old.id)).for_each(|id| self.unpin(id));
     }
