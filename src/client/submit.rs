@@ -31,8 +31,15 @@ pub struct Submission<'a> {
 impl<'a> Submission<'a> {
     #[inline]
     pub(crate) fn new(client: &'a Client, function: FunctionId) -> Self {
-        let (inputs, stored, stored_bytes, error) = Default::default();
-        Self { client, function, arguments: Scratch::new(), inputs, stored, stored_bytes, error }
+        Self {
+            client,
+            function,
+            arguments: Scratch::new(),
+            inputs: Vec::new(),
+            stored: Vec::new(),
+            stored_bytes: 0,
+            error: None,
+        }
     }
 
     /// Binds the next parameter. `argument` must outlive the sending, lest it release a result.

@@ -113,8 +113,15 @@ impl Table {
             has_oversized: false,
             blocked: Vec::new(),
         };
-        let (slots, watches, questions) = Default::default();
-        Self { uplink, slots, watches, questions, tickets: 0, backlog, ended: None }
+        Self {
+            uplink,
+            slots: IdMap::default(),
+            watches: FxHashMap::default(),
+            questions: FxHashMap::default(),
+            tickets: 0,
+            backlog,
+            ended: None,
+        }
     }
 
     /// Records a call with `count` results. If the backlog is full it does not, and leaves `waker`.

@@ -80,19 +80,17 @@ impl Server {
         let gate_door = door.clone();
         let admit = move |stream| gate_door.knock(Errand::Admit(stream));
         Gate::spawn(vec![listener], TokenGuard { token, admit })?;
-        let (head, started) = (Head::new(settings, Origin::random()), Instant::now());
-        let (links, tokens, next_token, readable, unwritten) = Default::default();
         Ok(Self {
-            head,
-            started,
+            head: Head::new(settings, Origin::random()),
+            started: Instant::now(),
             poll,
             door,
             errands,
-            links,
-            tokens,
-            next_token,
-            readable,
-            unwritten,
+            links: FxHashMap::default(),
+            tokens: FxHashMap::default(),
+            next_token: 0,
+            readable: Vec::new(),
+            unwritten: Vec::new(),
         })
     }
 
@@ -113,12 +111,7 @@ impl Server {
         stream.set_nonblocking(true)?;
         let source = &mut SourceFd(&stream.as_fd().as_raw_fd());
         self.poll.registry().register(source, token, Interest::READABLE)?;
-        let (peer, reader, writer, is_readable, is_ending, is_blocked, is_congested) =
-            Default::default();
-        self.links.insert(
-            token,
-            Link { stream, peer, reader, writer, is_readable, is_ending, is_blocked, is_congested },
-        );
+        self.links.insert(token, Link::new(stream));
         Ok(())
     }
 
@@ -260,6 +253,19 @@ impl Server {
 }
 
 impl Link {
+    fn new(stream: Stream) -> Self {
+        Self {
+            stream,
+            peer: None,
+            reader: FrameReader::default(),
+            writer: FrameWriter::default(),
+            is_readable: false,
+            is_ending: false,
+            is_blocked: false,
+            is_congested: false,
+        }
+    }
+
     /// Writes what the socket takes, and asks to hear when it takes more. Asking always would wake
     /// the loop each time that the peer reads.
     fn flush(&mut self, poll: &Poll, token: mio::Token) {

@@ -45,7 +45,12 @@ pub(crate) trait Handler: Send + Sync {
 
 /// Wakes one thread that is in [`Uplink::wait`].
 #[derive(Clone)]
-pub(crate) struct Waker(Arc<(AtomicU8, Thread)>);
+pub(crate) struct Waker(Arc<Waiter>);
+
+struct Waiter {
+    state: AtomicU8,
+    thread: Thread,
+}
 
 const AWAKE: u8 = 0;
 const WOKEN: u8 = 1;
@@ -59,7 +64,7 @@ impl Waker {
     }
 
     fn new() -> Self {
-        Self(Arc::new((AtomicU8::new(AWAKE), thread::current())))
+        Self(Arc::new(Waiter { state: AtomicU8::new(AWAKE), thread: thread::current() }))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -67,7 +72,7 @@ impl Waker {
     }
 
     fn state(&self) -> &AtomicU8 {
-        &self.0.0
+        &self.0.state
     }
 
     /// Whether the thread may sleep, which it may not if it was woken since it last looked.
@@ -196,7 +201,7 @@ impl Uplink {
     /// Makes a waiting thread look at its condition again.
     pub(crate) fn wake(&self, waker: &Waker) {
         match waker.state().swap(WOKEN, SeqCst) {
-            PARKED => waker.0.1.unpark(),
+            PARKED => waker.0.thread.unpark(),
             POLLING => drop(self.leader_bell.write(1)),
             _ => {}
         }

@@ -40,8 +40,12 @@ impl Store {
         let budget = config.store_bytes.unwrap_or_else(|| budget::default(&folder, sharers));
         let memory = Arena::create(&folder, Tier::Memory, budget)
             .map_err(|cause| unusable("DISTA_STORE_DIR", &folder, cause))?;
-        let (disk, spilled) = Default::default();
-        let store = Self { memory, disk, spill_dir: config.spill_dir(), spilled };
+        let store = Self {
+            memory,
+            disk: Mutex::default(),
+            spill_dir: config.spill_dir(),
+            spilled: AtomicU64::new(0),
+        };
         if let Some(folder) = &config.spill_dir {
             store.disk().map_err(|cause| unusable("DISTA_SPILL_DIR", folder, cause))?;
         }

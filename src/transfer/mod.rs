@@ -57,8 +57,15 @@ pub(crate) enum Prepared {
 
 impl Exchange {
     pub(crate) fn new(holder: Holder, uplink: Arc<Uplink>) -> Arc<Self> {
-        let (held, copies, remotes, bytes_fetched, adopted) = Default::default();
-        Arc::new(Self { holder, uplink, held, copies, remotes, bytes_fetched, adopted })
+        Arc::new(Self {
+            holder,
+            uplink,
+            held: Mutex::default(),
+            copies: Mutex::default(),
+            remotes: Mutex::default(),
+            bytes_fetched: AtomicU64::new(0),
+            adopted: AtomicU64::new(0),
+        })
     }
 
     /// Keeps `value` inline if it is small, and else stores it.

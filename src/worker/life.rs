@@ -40,9 +40,9 @@ pub(super) struct Life {
 
 impl Life {
     pub(super) fn new(is_local: bool) -> Self {
-        let (is_ending, is_terminated, errands) = Default::default();
+        let is_terminated = Arc::new(AtomicBool::new(false));
         signal_hook::flag::register(SIGTERM, Arc::clone(&is_terminated)).expect("it has a handler");
-        Self { is_local, is_ending, is_terminated, errands }
+        Self { is_local, is_ending: AtomicBool::new(false), is_terminated, errands: Arc::new(()) }
     }
 
     /// Returns to one thread only. One ending causes others, as the head hangs up on hearing of it.

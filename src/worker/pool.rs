@@ -83,9 +83,14 @@ enum Next {
 
 impl Pool {
     pub(super) fn new(slots: usize) -> Self {
-        let ((sender, receiver), (has_sleepers, state, changed)) =
-            (unbounded(), Default::default());
-        Self { slots, queue: Queue(sender, receiver), has_sleepers, state, changed }
+        let (sender, receiver) = unbounded();
+        Self {
+            slots,
+            queue: Queue(sender, receiver),
+            has_sleepers: AtomicBool::new(false),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        }
     }
 
     #[inline]
