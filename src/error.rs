@@ -82,6 +82,14 @@ impl Error {
         Self::new(ErrorKind::Config, why)
     }
 
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "cancelled")
+    }
+
+    pub(crate) fn released(result: impl Display) -> Self {
+        Self::new(ErrorKind::Released, format!("result {result} was released"))
+    }
+
     pub(crate) fn io(doing: impl Display, cause: impl Display) -> Self {
         Self::new(ErrorKind::Io, format!("{doing}: {cause}"))
     }

@@ -183,7 +183,9 @@ impl<'a> Submission<'a> {
 }
 
 fn within(count: usize, limit: usize, what: &str) -> Result<()> {
-    let too_many =
-        || Error::new(ErrorKind::Limit, format!("a call may have at most {limit} {what}"));
-    (count <= limit).then_some(()).ok_or_else(too_many)
+    if count > limit {
+        let text = format!("a call may have at most {limit} {what}");
+        return Err(Error::new(ErrorKind::Limit, text));
+    }
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::config::Config;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::id::{Id, IdMap};
 use crate::net::uplink::{Uplink, Waker};
 use crate::protocol::{Answer, Ticket, Value};
@@ -99,10 +99,6 @@ impl Backlog {
     }
 }
 
-pub(super) fn released(id: Id) -> Error {
-    Error::new(ErrorKind::Released, format!("result {id} was released"))
-}
-
 impl Table {
     pub(super) fn new(uplink: Arc<Uplink>, config: &Config) -> Self {
         let backlog = Backlog {
@@ -162,7 +158,7 @@ impl Table {
         let outcome = outcome.unwrap_or_else(|| match slot {
             // Nobody will read this, so it need not cost a message.
             Slot::Pending { is_wanted: false, .. } => Ok(Value::Inline(Default::default())),
-            _ => Err(released(id)),
+            _ => Err(Error::released(id)),
         });
         let before = std::mem::replace(slot, Slot::Settled(outcome));
         let Slot::Pending { is_wanted, charge, watcher } = before else { return };
@@ -197,7 +193,7 @@ impl Table {
         match self.slots.get(id) {
             Some(Slot::Settled(outcome)) => Some(outcome.clone()),
             Some(Slot::Pending { is_wanted: true, .. }) => None,
-            _ => Some(Err(released(id))),
+            _ => Some(Err(Error::released(id))),
         }
     }
 

@@ -96,8 +96,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Data<BySerde> for T {
         if let Some(text) = (self as &dyn Any).downcast_ref::<String>() {
             sink.borrowed_text(text);
         } else if let Some(numbers) = numbers::in_vec(self) {
-            sink.scalar(&numbers.header());
-            sink.borrow(numbers.bytes);
+            sink.borrowed_numbers(numbers);
         } else {
             return ser::write(self, sink);
         }
@@ -111,8 +110,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Data<BySerde> for T {
 
     fn write_slice<'a>(items: &'a [Self], sink: &mut Sink<'a>) -> Result<(), Fault> {
         let Some(numbers) = numbers::in_slice(items) else { return ser::write(items, sink) };
-        sink.scalar(&numbers.header());
-        sink.borrow(numbers.bytes);
+        sink.borrowed_numbers(numbers);
         Ok(())
     }
 }

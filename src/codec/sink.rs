@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use serde::Serialize;
 
+use super::numbers::Numbers;
 use crate::protocol::Payload;
 
 /// A smaller piece is cheaper to copy than to keep track of.
@@ -104,10 +105,6 @@ impl<'a> Sink<'a> {
         self.copied.extend_from_slice(bytes);
     }
 
-    pub(super) fn borrow(&mut self, bytes: &'a [u8]) {
-        self.adopt(bytes);
-    }
-
     pub(super) fn adopt(&mut self, piece: impl AsRef<[u8]> + 'a) {
         match piece.as_ref() {
             bytes if bytes.len() < MIN_SPLICE_BYTES => self.copy(bytes),
@@ -121,7 +118,14 @@ impl<'a> Sink<'a> {
     /// Appends what a `String` would.
     pub(crate) fn borrowed_text(&mut self, text: &'a str) {
         self.scalar(&text.len());
-        self.borrow(text.as_bytes());
+        self.adopt(text.as_bytes());
+    }
+
+    /// Appends what a `Vec` of these numbers would.
+    #[inline]
+    pub(super) fn borrowed_numbers(&mut self, numbers: Numbers<'a>) {
+        self.scalar(&numbers.header());
+        self.adopt(numbers.bytes);
     }
 
     #[inline]

@@ -44,10 +44,6 @@ impl Object {
     }
 }
 
-pub(super) fn released(id: Id) -> Error {
-    Error::new(ErrorKind::Released, format!("result {id} was released"))
-}
-
 impl Head {
     pub(super) fn put(&mut self, from: Origin, id: Id, outcome: Result<Value>, parent: Option<Id>) {
         if id.origin == from || self.admit_actor_put(from, id, &outcome, parent) {
@@ -223,7 +219,8 @@ impl Head {
     pub(super) fn settle_doubts(&mut self, doubts: Vec<(Origin, Ticket, Vec<Id>)>) {
         for (reader, ticket, ids) in doubts {
             let place = |id| self.objects.get(id).and_then(Object::outcome).cloned();
-            let places = ids.into_iter().map(|id| place(id).unwrap_or_else(|| Err(released(id))));
+            let places =
+                ids.into_iter().map(|id| place(id).unwrap_or_else(|| Err(Error::released(id))));
             self.outbox.send(
                 reader,
                 FromHead::Answer(ticket, Ok(Answer::Located(places.collect())).into()),

@@ -139,10 +139,7 @@ impl Server {
         }
         let deadline = Instant::now() + LAST_WORDS;
         for link in self.links.values_mut() {
-            while link.writer.flush(&link.stream).is_ok()
-                && link.writer.pending_bytes() > 0
-                && Instant::now() < deadline
-            {
+            while !link.writer.flush_or_drop(&link.stream) && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
@@ -269,11 +266,7 @@ impl Link {
     /// Writes what the socket takes, and asks to hear when it takes more. Asking always would wake
     /// the loop each time that the peer reads.
     fn flush(&mut self, poll: &Poll, token: mio::Token) {
-        // Reading notices a broken link, after the peer's last words.
-        if self.writer.flush(&self.stream).is_err() {
-            self.writer = FrameWriter::default();
-        }
-        let is_blocked = self.writer.pending_bytes() > 0;
+        let is_blocked = !self.writer.flush_or_drop(&self.stream);
         if std::mem::replace(&mut self.is_blocked, is_blocked) != is_blocked {
             let interest = if is_blocked {
                 Interest::READABLE | Interest::WRITABLE

@@ -3,11 +3,11 @@
 //! A record exists until the call's results settle. A worker may still be running the call after
 //! that, and keeps its own account of it.
 
-use super::objects::{self, Object, released};
+use super::objects::{self, Object};
 use super::ready::Lane;
 use super::status::Progress;
 use super::{Head, Known, Outbox};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::id::{Id, IdMap, Origin};
 use crate::protocol::{
     Call, Ending, FunctionId, Options, Payload, Run, RunKind, Target, Value, WorkerOrder,
@@ -74,10 +74,6 @@ impl Task {
     }
 }
 
-pub(super) fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "cancelled")
-}
-
 impl Head {
     #[inline]
     pub(super) fn submit(&mut self, from: Origin, call: Call) {
@@ -103,7 +99,7 @@ impl Head {
             });
         // An actor must still be killed when the task that kills it has been cancelled.
         if !self.jobs.contains_key(&driver) || is_orphan && !matches!(target, Target::Kill(_)) {
-            return id.parts(count).for_each(|id| self.settle(id, Err(cancelled())));
+            return id.parts(count).for_each(|id| self.settle(id, Err(Error::cancelled())));
         }
         let depth = match (is_from_actor, parent) {
             (true, _) => ACTOR_DEPTH,
@@ -150,7 +146,7 @@ impl Head {
     fn pin_inputs(&mut self, task: Id, inputs: &[Id]) -> Result<u32> {
         for &input in inputs {
             let object = self.objects.get(input).filter(|object| object.is_held);
-            if let Some(Err(error)) = object.ok_or_else(|| released(input))?.outcome() {
+            if let Some(Err(error)) = object.ok_or_else(|| Error::released(input))?.outcome() {
                 return Err(error.clone());
             }
         }
@@ -292,7 +288,7 @@ impl Head {
 
     pub(super) fn cancel_children(&mut self, parent: Id) {
         let children = self.children.remove(&parent).into_iter().flatten();
-        self.doomed.extend(children.map(|child| (child, cancelled())));
+        self.doomed.extend(children.map(|child| (child, Error::cancelled())));
     }
 
     /// Cancels the call that makes the result `id`.
@@ -301,7 +297,7 @@ impl Head {
             !matches!(self.tasks[call].target, Target::Constructor { .. } | Target::Kill(_))
         };
         if let Some(call) = self.maker_of(id).filter(is_cancellable) {
-            self.abort(call, cancelled().in_task(self.name_of(call)), false);
+            self.abort(call, Error::cancelled().in_task(self.name_of(call)), false);
         }
     }
 

@@ -38,6 +38,15 @@ impl FrameWriter {
         self.buffer.len() - self.written
     }
 
+    /// As [`flush`](Self::flush), but drops what a broken link cannot take. Its reader reports the
+    /// end, after the peer's last words. Returns whether nothing is left.
+    pub(crate) fn flush_or_drop(&mut self, sink: impl Write) -> bool {
+        if self.flush(sink).is_err() {
+            *self = Self::default();
+        }
+        self.pending_bytes() == 0
+    }
+
     /// Writes as much as `sink` takes without blocking.
     pub(crate) fn flush(&mut self, mut sink: impl Write) -> io::Result<()> {
         while self.pending_bytes() > 0 {

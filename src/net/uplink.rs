@@ -181,10 +181,7 @@ impl Uplink {
 
     fn write(&self, outbox: &mut Outbox) {
         outbox.flushed_at = Instant::now();
-        // The reader reports the end, after the head's last words.
-        if outbox.frames.flush(&self.stream).is_err() {
-            outbox.frames = FrameWriter::default();
-        }
+        outbox.frames.flush_or_drop(&self.stream);
     }
 
     /// Has the pump look at the link, and call [`Handler::tick`], within a nap.

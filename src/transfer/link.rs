@@ -112,18 +112,10 @@ impl Link {
     fn send(self: &Arc<Self>, request: &Request) {
         let mut outbox = lock(&self.outbox);
         outbox.frames.push(request);
-        if !outbox.has_flusher && !self.flush(&mut outbox) {
+        if !outbox.has_flusher && !outbox.frames.flush_or_drop(Hurried(&self.stream)) {
             let link = Arc::clone(self);
             outbox.has_flusher = spawn("flush", move || link.flush_patiently()).is_ok();
         }
-    }
-
-    /// Returns whether nothing is left to write. A broken link is noticed by the next read.
-    fn flush(&self, outbox: &mut Outbox) -> bool {
-        if outbox.frames.flush(Hurried(&self.stream)).is_err() {
-            outbox.frames = FrameWriter::default();
-        }
-        outbox.frames.pending_bytes() == 0
     }
 
     fn flush_patiently(&self) {
@@ -131,7 +123,7 @@ impl Link {
             let writable = PollFd::new(self.stream.as_fd(), PollFlags::POLLOUT);
             let _ = poll(&mut [writable], PollTimeout::NONE);
             let mut outbox = lock(&self.outbox);
-            outbox.has_flusher = !self.flush(&mut outbox);
+            outbox.has_flusher = !outbox.frames.flush_or_drop(Hurried(&self.stream));
             if !outbox.has_flusher {
                 return;
             }

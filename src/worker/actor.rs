@@ -14,7 +14,7 @@ use super::{Worker, heap, panics};
 use crate::checkpoint::{Checkpoints, Label};
 use crate::client::IdSource;
 use crate::codec::{Encoded, Sink};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::id::{Id, Origin};
 use crate::net::uplink::Waker;
 use crate::protocol::{Hosting, Run, Saved, Snapshot, WorkerReport};
@@ -196,7 +196,7 @@ impl<'a> Actor<'a> {
         let mut pool = worker.pool.state();
         if !pool.abandoned.is_empty() && self.mailbox.claim_abandoned(id, &mut pool.abandoned) {
             drop(pool);
-            let skipped = Outcome::NotRun(Error::new(ErrorKind::Cancelled, "cancelled"));
+            let skipped = Outcome::NotRun(Error::cancelled());
             return worker.report(id, skipped, start..start, 0, WRITE_INTERVAL);
         }
         worker.begin_call(&mut pool, &run, Seat::Actor);
@@ -270,7 +270,7 @@ impl<'a> Actor<'a> {
         let check_wanted = || {
             if self.mailbox.has_ended() || self.worker.session.uplink.has_ended() {
                 self.worker.delete_now(self.ids.origin(), id.serial);
-                return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
+                return Err(Error::cancelled());
             }
             Ok(())
         };

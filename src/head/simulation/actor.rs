@@ -8,7 +8,7 @@ use super::tally::Event;
 use super::worker::Running;
 use super::world::Env;
 use crate::error::{Error, Result};
-use crate::head::tasks::cancelled;
+
 use crate::id::{Id, Origin};
 use crate::protocol::{Done, Ending, Hosting, Saved, Snapshot, WorkerOrder, WorkerReport};
 
@@ -55,7 +55,7 @@ impl Hosted {
         while let Activity::Idle = self.activity {
             match self.mailbox.pop_front()? {
                 WorkerOrder::Run(run) if self.abandoned.contains(&run.id) => {
-                    let (ending, timing) = (Ending::NotRun(cancelled()), Default::default());
+                    let (ending, timing) = (Ending::NotRun(Error::cancelled()), Default::default());
                     session.send(env, WorkerReport::Done(Done { id: run.id, ending, timing }));
                 }
                 WorkerOrder::Run(run) => {

@@ -224,6 +224,6 @@ impl Session {
         // Only a stored value can move or be lost. An actor also hears again of what it puts again.
         let is_final = matches!(slot, Some(Ok(Value::Inline(_)) | Err(_)));
         assert!(!is_final || id.origin != self.origin, "{id} was answered twice");
-        *slot = Some(outcome.unwrap_or_else(|| Err(crate::head::objects::released(id))));
+        *slot = Some(outcome.unwrap_or_else(|| Err(Error::released(id))));
     }
 }
