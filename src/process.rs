@@ -1,4 +1,4 @@
-//! What a head or a worker does to its own process. A driver does none of it.
+//! What a head or a worker does to its own process. A driver only flushes, before it forks.
 
 use std::io::Write;
 

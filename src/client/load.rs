@@ -14,7 +14,7 @@ use crate::transfer::Keep;
 const ATTEMPTS: u32 = 2;
 
 /// Values that one holder is to be asked for.
-struct Errand {
+struct Fetch {
     holder: Contact,
     positions: Vec<usize>,
     ids: Vec<Id>,
@@ -38,8 +38,8 @@ impl Session {
     /// whether the value has moved or is lost.
     pub(crate) fn load(&self, values: Vec<(Id, Value)>, keep: Keep) -> Vec<Result<Encoded>> {
         let mut loaded = Vec::with_capacity(values.len());
-        let mut errands = BTreeMap::new();
-        let route = |errands: &mut BTreeMap<_, Errand>, position, id, value, attempt: u32| {
+        let mut fetches = BTreeMap::new();
+        let route = |fetches: &mut BTreeMap<_, Fetch>, position, id, value, attempt: u32| {
             let stored = match value {
                 Value::Inline(bytes) => return Some(Ok(Encoded::Inline(bytes))),
                 Value::Stored(stored) => stored,
@@ -49,17 +49,17 @@ impl Session {
                 let holder = stored.holder;
                 // Each process takes the holders in an order of its own, so none is mobbed.
                 let key = (attempt, holder.origin.0 ^ self.exchange.origin().0);
-                let errand =
-                    errands.entry(key).or_insert(Errand { holder, positions: vec![], ids: vec![] });
-                errand.positions.push(position);
-                errand.ids.push(id);
+                let fetch =
+                    fetches.entry(key).or_insert(Fetch { holder, positions: vec![], ids: vec![] });
+                fetch.positions.push(position);
+                fetch.ids.push(id);
             }
             found
         };
         for (position, (id, value)) in values.into_iter().enumerate() {
-            loaded.push(route(&mut errands, position, id, value, 1));
+            loaded.push(route(&mut fetches, position, id, value, 1));
         }
-        while let Some(((attempt, _), Errand { holder, positions, ids })) = errands.pop_first() {
+        while let Some(((attempt, _), Fetch { holder, positions, ids })) = fetches.pop_first() {
             let mut failed = Vec::new();
             for ((position, &id), bytes) in
                 positions.into_iter().zip(&ids).zip(self.exchange.fetch(&holder, &ids, keep))
@@ -78,12 +78,12 @@ impl Session {
                     Ok(value) if has_stayed(&value) && attempt == ATTEMPTS => {}
                     Ok(value) => {
                         let attempt = if has_stayed(&value) { attempt + 1 } else { 1 };
-                        loaded[position] = route(&mut errands, position, id, value, attempt);
+                        loaded[position] = route(&mut fetches, position, id, value, attempt);
                     }
                 }
             }
         }
-        loaded.into_iter().map(|bytes| bytes.expect("every errand was run")).collect()
+        loaded.into_iter().map(|bytes| bytes.expect("every fetch was run")).collect()
     }
 
     fn locate(&self, holder: &Contact, failed: &[(usize, Id)]) -> Vec<Result<Value>> {

@@ -27,21 +27,21 @@ const CONGESTED_BYTES: usize = 8 << 20;
 const LAST_WORDS: Duration = Duration::from_millis(200);
 
 /// What other threads bring to the loop.
-enum Errand {
+enum Knock {
     Admit(Stream),
     Scrape(Sender<String>),
 }
 
 #[derive(Clone)]
 struct Door {
-    errands: Sender<Errand>,
+    knocks: Sender<Knock>,
     waker: Arc<Waker>,
 }
 
 impl Door {
-    fn knock(&self, errand: Errand) {
+    fn knock(&self, knock: Knock) {
         // Both fail only when the process is ending.
-        let _ = self.errands.send(errand);
+        let _ = self.knocks.send(knock);
         let _ = self.waker.wake();
     }
 }
@@ -64,7 +64,7 @@ pub(crate) struct Server {
     started: Instant,
     poll: Poll,
     door: Door,
-    errands: Receiver<Errand>,
+    knocks: Receiver<Knock>,
     links: FxHashMap<mio::Token, Link>,
     tokens: FxHashMap<Origin, mio::Token>,
     next_token: usize,
@@ -75,17 +75,17 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn new(settings: Settings, listener: Listener, token: Token) -> io::Result<Self> {
-        let (poll, (sender, errands)) = (Poll::new()?, unbounded());
-        let door = Door { errands: sender, waker: Waker::new(poll.registry(), WAKER)?.into() };
+        let (poll, (sender, knocks)) = (Poll::new()?, unbounded());
+        let door = Door { knocks: sender, waker: Waker::new(poll.registry(), WAKER)?.into() };
         let gate_door = door.clone();
-        let admit = move |stream| gate_door.knock(Errand::Admit(stream));
+        let admit = move |stream| gate_door.knock(Knock::Admit(stream));
         Gate::spawn(vec![listener], TokenGuard { token, admit })?;
         Ok(Self {
             head: Head::new(settings, Origin::random()),
             started: Instant::now(),
             poll,
             door,
-            errands,
+            knocks,
             links: FxHashMap::default(),
             tokens: FxHashMap::default(),
             next_token: 0,
@@ -99,7 +99,7 @@ impl Server {
         let door = self.door.clone();
         move || {
             let (sender, page) = bounded(1);
-            door.knock(Errand::Scrape(sender));
+            door.knock(Knock::Scrape(sender));
             page.recv().unwrap_or_default()
         }
     }
@@ -148,11 +148,11 @@ impl Server {
 
     fn note(&mut self, event: &mio::event::Event) {
         let Some(link) = self.links.get_mut(&event.token()) else {
-            while let Ok(errand) = self.errands.try_recv() {
-                match errand {
+            while let Ok(knock) = self.knocks.try_recv() {
+                match knock {
                     // Dropping it tells the peer to try again.
-                    Errand::Admit(stream) => drop(self.admit(stream)),
-                    Errand::Scrape(reply) => drop(reply.send(self.head.metrics())),
+                    Knock::Admit(stream) => drop(self.admit(stream)),
+                    Knock::Scrape(reply) => drop(reply.send(self.head.metrics())),
                 }
             }
             return;

@@ -34,11 +34,11 @@ pub(crate) fn serve_metrics(
     listener: TcpListener,
     render: impl Fn() -> String + Send + 'static,
 ) -> io::Result<()> {
-    let (hidden, door) = Door::new()?;
+    let (hidden, socket) = SocketPath::new()?;
     let (queue, scrapes) = bounded::<Scrape>(MAX_WAITING);
     spawn("metrics", move || serve(&hidden, &render))?;
     // A relay that fails hangs up, which is all that its client could be told.
-    spawn("relay", move || scrapes.iter().for_each(|scrape| _ = scrape.relay(&door)))?;
+    spawn("relay", move || scrapes.iter().for_each(|scrape| _ = scrape.relay(&socket)))?;
     Gate::spawn(vec![Listener::Tcp(listener)], Requests(queue))
 }
 
@@ -69,9 +69,9 @@ fn answer(request: Request, render: impl Fn() -> String) -> io::Result<()> {
 /// The only way to a Unix socket whose file has been removed.
 ///
 /// An abstract address would need no file, but every user of the host could connect to it.
-struct Door(File);
+struct SocketPath(File);
 
-impl Door {
+impl SocketPath {
     fn new() -> io::Result<(UnixListener, Self)> {
         Self::new_in(Path::new("/dev/shm")).or_else(|_| Self::new_in(&env::temp_dir()))
     }
@@ -97,8 +97,8 @@ struct Scrape {
 }
 
 impl Scrape {
-    fn relay(self, door: &Door) -> io::Result<()> {
-        let mut server = &door.connect()?;
+    fn relay(self, socket: &SocketPath) -> io::Result<()> {
+        let mut server = &socket.connect()?;
         server.set_read_timeout(Some(RELAY_PATIENCE))?;
         server
             .write_all(format!("{}\r\nConnection: close\r\n\r\n", self.request_line).as_bytes())?;

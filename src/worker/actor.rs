@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 
 use super::calls::Seat;
-use super::execute::{Inputs, Job, Outcome};
+use super::execute::{Inputs, Outcome, Runnable};
 use super::pool::spawn_roomy;
 use super::{Worker, heap, panics};
 use crate::checkpoint::{Checkpoints, Label};
@@ -203,7 +203,7 @@ impl<'a> Actor<'a> {
         drop(pool);
 
         let outcome =
-            worker.execute(Job { run, inputs: Inputs::AtHand }, &self.ids, &mut self.state);
+            worker.execute(Runnable { run, inputs: Inputs::AtHand }, &self.ids, &mut self.state);
         let end = Instant::now();
         self.calls += u64::from(is_method && matches!(outcome, Outcome::Ran(_)));
         let mut pool = worker.pool.state();

@@ -23,7 +23,7 @@ const LONG_CALL: Duration = Duration::from_micros(200);
 /// The longest that a result or an order waits behind a call that turns out to be long.
 pub(super) const NAP: Duration = Duration::from_millis(5);
 
-pub(super) struct Job {
+pub(super) struct Runnable {
     pub(super) run: Run,
     pub(super) inputs: Inputs,
 }
@@ -55,12 +55,12 @@ impl Worker {
 
     /// Returns whether this thread is still wanted, which it is not if the task was evicted.
     #[inline]
-    pub(super) fn run_task(&self, job: Job, thread: u16) -> bool {
+    pub(super) fn run_task(&self, runnable: Runnable, thread: u16) -> bool {
         // A result that cannot be made again must be out before the next task can crash.
         let write_interval =
-            if job.run.options.retries == 0 { Duration::ZERO } else { WRITE_INTERVAL };
-        let (id, start) = (job.run.id, Instant::now());
-        let outcome = self.execute(job, &self.ids, &mut None);
+            if runnable.run.options.retries == 0 { Duration::ZERO } else { WRITE_INTERVAL };
+        let (id, start) = (runnable.run.id, Instant::now());
+        let outcome = self.execute(runnable, &self.ids, &mut None);
         let end = Instant::now();
         let mut state = self.pool.state();
         let is_wanted = self.end_call(&mut state, id);
@@ -76,7 +76,7 @@ impl Worker {
     #[inline]
     pub(super) fn execute(
         &self,
-        Job { run, inputs }: Job,
+        Runnable { run, inputs }: Runnable,
         ids: &Arc<IdSource>,
         actor: &mut Option<Box<dyn Any>>,
     ) -> Outcome {

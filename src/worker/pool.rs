@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::calls::{Call, Seat};
-use super::execute::{Inputs, Job};
+use super::execute::{Inputs, Runnable};
 use super::{Worker, heap};
 use crate::id::Id;
 use crate::metrics::Histogram;
@@ -58,16 +58,16 @@ pub(super) struct State {
     pub(super) durations: Histogram,
 }
 
-struct Queue(Sender<Job>, Receiver<Job>);
+struct Queue(Sender<Runnable>, Receiver<Runnable>);
 
 impl Queue {
     #[inline]
-    fn push(&self, job: Job) {
-        self.0.send(job).expect("we keep a receiver");
+    fn push(&self, runnable: Runnable) {
+        self.0.send(runnable).expect("we keep a receiver");
     }
 
     #[inline]
-    fn pop(&self) -> Option<Job> {
+    fn pop(&self) -> Option<Runnable> {
         self.1.try_recv().ok()
     }
 
@@ -77,7 +77,7 @@ impl Queue {
 }
 
 enum Next {
-    Run(Job),
+    Run(Runnable),
     Pause,
 }
 
@@ -108,7 +108,7 @@ impl Pool {
     pub(super) fn take_unstarted(&self, state: &mut State, count: usize) -> Vec<Id> {
         let mut ids = state.fetching.split_off(state.fetching.len().saturating_sub(count));
         let queued = std::iter::from_fn(|| self.queue.pop()).take(count - ids.len());
-        ids.splice(..0, queued.map(|job| job.run.id));
+        ids.splice(..0, queued.map(|runnable| runnable.run.id));
         ids
     }
 }
@@ -118,7 +118,7 @@ impl Worker {
     #[inline]
     pub(super) fn accept(self: Arc<Self>, mut run: Run) {
         if self.session.has_at_hand(&run.inputs) {
-            return self.enqueue(Job { run, inputs: Inputs::AtHand });
+            return self.enqueue(Runnable { run, inputs: Inputs::AtHand });
         }
         self.pool.state().fetching.push(run.id);
         Arc::clone(&self).session.chores.run(move || {
@@ -138,15 +138,15 @@ impl Worker {
             let mut state = self.pool.state();
             if let Some(position) = state.fetching.iter().position(|&id| id == run.id) {
                 state.fetching.remove(position);
-                self.pool.queue.push(Job { run, inputs });
+                self.pool.queue.push(Runnable { run, inputs });
                 self.wake_one(&mut state);
             }
         });
     }
 
     #[inline]
-    fn enqueue(&self, job: Job) {
-        self.pool.queue.push(job);
+    fn enqueue(&self, runnable: Runnable) {
+        self.pool.queue.push(runnable);
         if self.pool.has_sleepers.load(SeqCst) {
             self.wake_one(&mut self.pool.state());
         }
@@ -193,11 +193,11 @@ impl Worker {
         } else {
             let State { fetching, abandoned, .. } = &mut *state;
             let mut ids: Vec<_> = fetching.extract_if(.., |id| abandoned.contains(id)).collect();
-            for job in (0..self.pool.queue.len()).filter_map(|_| self.pool.queue.pop()) {
-                if abandoned.contains(&job.run.id) {
-                    ids.push(job.run.id)
+            for runnable in (0..self.pool.queue.len()).filter_map(|_| self.pool.queue.pop()) {
+                if abandoned.contains(&runnable.run.id) {
+                    ids.push(runnable.run.id)
                 } else {
-                    self.pool.queue.push(job)
+                    self.pool.queue.push(runnable)
                 }
             }
             ids
@@ -233,8 +233,8 @@ impl Worker {
             });
             is_warm = next.is_some();
             match next {
-                Some(Next::Run(job)) => {
-                    if !self.run_task(job, number) {
+                Some(Next::Run(runnable)) => {
+                    if !self.run_task(runnable, number) {
                         return self.pool.state().thread_numbers[usize::from(number)] = false;
                     }
                 }
@@ -270,16 +270,16 @@ impl Worker {
             return Some(Next::Pause);
         }
         while state.busy_slots + state.resuming < self.pool.slots && !self.drain.has_begun() {
-            let job = self.pool.queue.pop()?;
-            if !state.abandoned.is_empty() && state.abandoned.remove(&job.run.id) {
+            let runnable = self.pool.queue.pop()?;
+            if !state.abandoned.is_empty() && state.abandoned.remove(&runnable.run.id) {
                 self.session
                     .uplink
-                    .send_soon(&ToHead::Worker(WorkerReport::Returned(vec![job.run.id])));
+                    .send_soon(&ToHead::Worker(WorkerReport::Returned(vec![runnable.run.id])));
                 continue;
             }
             (state.busy_slots, state.free_threads) = (state.busy_slots + 1, state.free_threads - 1);
-            self.begin_call(state, &job.run, Seat::Slot);
-            return Some(Next::Run(job));
+            self.begin_call(state, &runnable.run, Seat::Slot);
+            return Some(Next::Run(runnable));
         }
         None
     }

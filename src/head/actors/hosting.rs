@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use super::log::{Entry, Fate, Log};
-use super::snapshots::Save;
+use super::snapshots::{Save, Travelling};
 use super::{Actor, nothing};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::head::peers::PoolId;
 use crate::head::schedule::{Cost, WINDOW_NANOS};
 use crate::head::tasks::send_run;
@@ -34,7 +34,7 @@ pub(super) struct Host {
     /// The log is at risk, or the actor is about to move.
     pub(super) wants_save: bool,
     /// A snapshot that is on its way to the driver.
-    pub(super) travelling: Option<super::snapshots::Travelling>,
+    pub(super) travelling: Option<Travelling>,
     /// Its worker drains, and it can go elsewhere.
     pub(super) is_moving: bool,
 }
@@ -271,7 +271,7 @@ impl Head {
             let attempts = counted(actor.fruitless_hosts, "attempt");
             let why = match (actor.log.answered, &actor.snapshot) {
                 (0, None) => Error::new(
-                    crate::ErrorKind::ActorDied,
+                    ErrorKind::ActorDied,
                     format!("actor failed to start: {how} ({attempts})"),
                 ),
                 _ => actor

@@ -64,20 +64,20 @@ fn only_metrics_are_served() {
 #[test]
 fn the_hidden_socket_works_without_a_file() {
     let folder = tempfile::tempdir().unwrap();
-    let (listener, door) = Door::new_in(folder.path()).unwrap();
+    let (listener, socket) = SocketPath::new_in(folder.path()).unwrap();
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
-    door.connect().unwrap();
+    socket.connect().unwrap();
     listener.accept().unwrap();
 }
 
 #[test]
 fn a_server_that_stops_accepting_is_replaced() {
-    let (listener, door) = Door::new().unwrap();
+    let (listener, socket) = SocketPath::new().unwrap();
     // From now on `accept` fails whenever nobody waits, so each server ends after its first client.
     listener.set_nonblocking(true).unwrap();
     thread::spawn(move || serve(&listener, &|| METRICS.into()));
     let is_answered = || {
-        let mut server = &door.connect().unwrap();
+        let mut server = &socket.connect().unwrap();
         server.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
         server.write_all(b"GET /metrics HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
         // An ending server may answer 500, but without a new one nothing would answer at all.
