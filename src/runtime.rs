@@ -13,9 +13,10 @@ use crate::id::Origin;
 use crate::local::LocalCluster;
 use crate::net::join::{greet, join};
 use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous};
+use crate::net::stream::Stream;
 use crate::net::token::Token;
 use crate::net::uplink::Uplink;
-use crate::protocol::{self, Contact, Hello, Member, Options};
+use crate::protocol::{self, Build, Contact, Hello, Member, Options, Welcome};
 use crate::shm::Store;
 use crate::transfer::Holder;
 use crate::{head, registry, worker};
@@ -49,26 +50,10 @@ impl Runtime {
             origin,
             role: protocol::Role::Driver(Member::this_process(build.clone(), config)),
         };
-        let (token, cluster, neighbours, store, stream, welcome);
-        if let Some(address) = &config.head {
-            (token, cluster) = (Token::find(config)?, None);
-            store = Store::open(config, 1)?;
-            neighbours = Rendezvous::open(&config.store_dir())?;
-            (stream, welcome) = join(address, &token, config.connect_timeout(), |_| hello.clone())?;
-        } else {
-            // The workers would only find these out one by one. They must not inherit our store, so
-            // it is opened again once they have been forked.
-            drop(Store::open(config, 1)?);
-            config.checkpoint_uri.as_deref().map(Checkpoints::open).transpose()?;
-            token = Token::random();
-            let started = LocalCluster::start(config, &build, &token)?;
-            store = Store::open(config, 1)?;
-            Rendezvous::open(&config.store_dir())?.sweep();
-            neighbours = Rendezvous::open(&started.folder)?;
-            stream = neighbours.connect(HEAD_SOCKET)?;
-            welcome = greet(&stream, &token, "the head", &hello)?;
-            cluster = Some(started);
-        }
+        let Connection { stream, welcome, token, store, neighbours, cluster } = match &config.head {
+            Some(address) => Connection::to_cluster(config, address, &hello)?,
+            None => Connection::to_local(config, &build, &hello)?,
+        };
 
         let contact = Contact { origin, address: None };
         let holder =
@@ -99,6 +84,41 @@ impl Runtime {
             thread::sleep((start.elapsed() / 4).min(Duration::from_millis(10)));
         }
         Ok(())
+    }
+}
+
+/// A driver that a head has let in.
+struct Connection {
+    stream: Stream,
+    welcome: Welcome,
+    token: Token,
+    store: Store,
+    neighbours: Rendezvous,
+    cluster: Option<LocalCluster>,
+}
+
+impl Connection {
+    fn to_cluster(config: &Config, address: &str, hello: &Hello) -> Result<Self> {
+        let token = Token::find(config)?;
+        let store = Store::open(config, 1)?;
+        let neighbours = Rendezvous::open(&config.store_dir())?;
+        let (stream, welcome) = join(address, &token, config.connect_timeout(), |_| hello.clone())?;
+        Ok(Self { stream, welcome, token, store, neighbours, cluster: None })
+    }
+
+    fn to_local(config: &Config, build: &Build, hello: &Hello) -> Result<Self> {
+        // The workers would only find these out one by one. They must not inherit our store, so
+        // it is opened again once they have been forked.
+        drop(Store::open(config, 1)?);
+        config.checkpoint_uri.as_deref().map(Checkpoints::open).transpose()?;
+        let token = Token::random();
+        let cluster = LocalCluster::start(config, build, &token)?;
+        let store = Store::open(config, 1)?;
+        Rendezvous::open(&config.store_dir())?.sweep();
+        let neighbours = Rendezvous::open(&cluster.folder)?;
+        let stream = neighbours.connect(HEAD_SOCKET)?;
+        let welcome = greet(&stream, &token, "the head", hello)?;
+        Ok(Self { stream, welcome, token, store, neighbours, cluster: Some(cluster) })
     }
 }
 
