@@ -159,17 +159,24 @@ impl Exchange {
     }
 
     fn link(&self, remote: &Remote, holder: &Contact) -> Result<Arc<Link>> {
-        if matches!(*lock(&remote.reach), Reach::Unknown) {
+        let is_unknown = |reach: &mut Reach| matches!(reach, Reach::Unknown);
+        let mut reach = lock(&remote.reach);
+        while is_unknown(&mut reach) {
+            drop(reach);
             match holder.address {
                 Some(_) => remote.set(self.reach(self.dial(holder, &Opening::Reader))),
                 // `close` may have come before `remote` was made, and then nothing would end the wait.
                 None if self.uplink.has_ended() => remote.give_up(),
                 None => self.uplink.send(HolderReport::DialMe(holder.origin)),
             }
+            // A driver's call can get lost on the way in, so it is asked again.
+            let waited = remote.changed.wait_timeout_while(
+                lock(&remote.reach),
+                self.uplink.keepalive(),
+                is_unknown,
+            );
+            reach = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
-        let is_unknown = |reach: &mut Reach| matches!(reach, Reach::Unknown);
-        let reach = remote.changed.wait_while(lock(&remote.reach), is_unknown);
-        let mut reach = reach.unwrap_or_else(PoisonError::into_inner);
         match &*reach {
             Reach::Linked(link) => Ok(Arc::clone(link)),
             Reach::Failed(cause) => {
@@ -211,7 +218,9 @@ impl Exchange {
     /// The outcome of asking `driver` to connect to us.
     pub(crate) fn dialled_by(&self, driver: Origin, stream: Result<Stream>) {
         let remote = lock(&self.remotes).get(&driver).cloned();
-        if let Some(remote) = remote {
+        // A driver that was asked twice calls twice, and the first link may be in use.
+        if let Some(remote) = remote.filter(|remote| matches!(*lock(&remote.reach), Reach::Unknown))
+        {
             remote.set(self.reach(stream));
         }
     }

@@ -32,7 +32,7 @@ impl Exchange {
     /// Takes a connection that has proved the token.
     pub(crate) fn accept(self: &Arc<Self>, stream: Stream) {
         let exchange = Arc::clone(self);
-        // Without a thread the connection is dropped, and the dialler reports that.
+        // Without a thread the connection is dropped, and the reader tries again.
         let _ = spawn("serve", move || match frame::receive(&stream) {
             Ok(Opening::Reader) => exchange.serve(&stream),
             Ok(Opening::Holder(driver)) => exchange.dialled_by(driver, Ok(stream)),
