@@ -117,6 +117,9 @@ impl Worker {
     /// Takes a task from the head. Its inputs are fetched while other tasks run.
     #[inline]
     pub(super) fn accept(self: Arc<Self>, mut run: Run) {
+        if self.drain.has_begun() {
+            return self.session.uplink.send(WorkerReport::Returned(vec![run.id]));
+        }
         if self.session.has_at_hand(&run.inputs) {
             return self.enqueue(Runnable { run, inputs: Inputs::AtHand });
         }
