@@ -18,7 +18,7 @@ const MOVE_BYTES: u64 = 64 << 20;
 const ADOPTION_RETRY: Duration = Duration::from_secs(1);
 
 impl Worker {
-    fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.assigned.len() == 0
             && self.held.is_empty()
             && self.actor.is_none()

@@ -102,7 +102,8 @@ impl Head {
             pipeline: self.settings.pipeline.into(),
             checkpoints: self.settings.has_checkpoint_uri,
             workers: workers
-                .filter(|worker| worker.phase != Phase::Leaving)
+                // A dead worker is listed until what it had has been dealt with.
+                .filter(|worker| worker.phase != Phase::Leaving || !worker.is_empty())
                 .map(|worker| self.worker_stats(worker))
                 .collect(),
             builds: Vec::from_iter(pools.iter().map(|pool| BuildStats {
