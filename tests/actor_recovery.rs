@@ -81,6 +81,13 @@ impl Journal {
         Ok(())
     }
 
+    /// Sends a large argument, and does not wait for the call.
+    fn post(&self, client: &Client, to: JournalHandle) -> u32 {
+        to.append_length(client, vec![0; LARGE]);
+        to.append(client, 2);
+        std::process::id()
+    }
+
     /// Makes `counts[n]` calls on its run `n`, each with `arguments[n]`.
     fn waver(&self, client: &Client, runs: Tally, counts: [u64; 2], arguments: [u8; 2]) {
         let run = runs.mark() - 1;
@@ -207,6 +214,25 @@ fn what_a_replayed_method_had_called_is_applied_once() {
     assert_eq!(rt.get(&relay.entries(&rt)), Ok(vec![100, 1, 200, 3]));
     assert_eq!(rt.get(&sink.entries(&rt)), Ok(vec![100, LARGE as u64, 200, LARGE as u64]));
     assert_eq!((runs[0].count(), runs[1].count()), (2, 6));
+}
+
+#[test]
+fn a_large_argument_outlives_the_worker_of_the_actor_that_sent_it() {
+    // With a snapshot after the call, no replay makes the argument again.
+    for every in [0, 1] {
+        let (rt, scratch) = (local(1), Scratch::new());
+        let [sender, sink] =
+            [0, 0].map(|_| JournalHandle::new(&rt.with_checkpoint_every(every), 0));
+        let gate = scratch.gate("gate");
+        sink.append_after(&rt, 1, &gate);
+        gate.await_arrival(1);
+        let host = rt.get(&sender.post(&rt, sink)).unwrap();
+        rt.get(&sender.pid(&rt)).unwrap();
+        kill(&rt, host);
+        gate.open();
+        assert_ne!(rt.get(&sender.pid(&rt)).unwrap(), host);
+        assert_eq!(rt.get(&sink.entries(&rt)), Ok(vec![1, LARGE as u64, 2]));
+    }
 }
 
 #[test]

@@ -28,6 +28,7 @@ use crate::codec::{self, Data};
 use crate::error::Result;
 use crate::id::Id;
 use crate::protocol::{Answer, Options, Parent, Query, Stats, ToHead, Value};
+use crate::util::warn;
 
 /// Makes calls and waits for their results.
 ///
@@ -69,7 +70,8 @@ impl Client {
         &self.session
     }
 
-    /// Stores a value once, for many tasks. A large one stays with this process.
+    /// Stores a value once, for many tasks. A large one stays with this process, or, in a method,
+    /// goes to the actor's driver.
     pub fn put<T: Data<How>, How>(&self, value: &T) -> ObjectRef<T> {
         let encoded = codec::encode::<T>(|sink| value.write(sink));
         let prepared = encoded.and_then(|sink| self.session.exchange.prepare(&sink));
@@ -80,9 +82,14 @@ impl Client {
 
     /// Makes `id` known, here and at the head, as a result that needs no call.
     fn register(&self, id: Id, outcome: Result<Value>) {
+        let is_actors = id.origin != self.session.exchange.origin();
+        let must_outlive_us = is_actors && matches!(outcome, Ok(Value::Stored(_)));
         self.session.table().insert_settled(id, outcome.clone());
         let parent = self.parent.map(|parent| parent.call);
         self.session.uplink.send_soon(&ToHead::Put { id, outcome, parent });
+        if must_outlive_us && let Err(cause) = self.session.ask(Query::Entrust(id)) {
+            warn(format_args!("dista worker: an actor's value would be lost with me: {cause}"));
+        }
     }
 
     /// Frees results, each once no pending task needs it. A later `get` is `Released`.

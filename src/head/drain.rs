@@ -140,7 +140,9 @@ impl Head {
             Ok(_) => self.vacate(id, adopter),
             Err(_) => self.move_again(id),
         }
-        self.snapshot_adopted(id, adopter, copy.map(drop));
+        let outcome = copy.map(drop);
+        self.resume_entrusting(id, outcome.clone());
+        self.snapshot_adopted(id, adopter, outcome);
     }
 
     /// `adopter` has left, with what it was copying.
@@ -148,7 +150,10 @@ impl Head {
         let mut ids: Vec<_> =
             self.adopters.extract_if(|_, to| *to == adopter).map(|(id, _)| id).collect();
         ids.sort_unstable();
-        ids.into_iter().for_each(|id| self.move_again(id));
+        for id in ids {
+            self.move_again(id);
+            self.resume_entrusting(id, Ok(()));
+        }
     }
 
     fn move_again(&mut self, id: Id) {

@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::actors::Actor;
+use self::actors::{Actor, Entrusting};
 use self::fleet::Fleet;
 use self::history::History;
 use self::objects::Object;
@@ -102,6 +102,8 @@ pub(crate) struct Head {
     actors: FxHashMap<Origin, Actor>,
     /// Actors that may have something to send to their hosts.
     stirred_actors: Vec<Origin>,
+    /// Actors' values that are on their way to their drivers.
+    entrusting: FxHashMap<Id, Entrusting>,
     /// The id of the next snapshot.
     next_snapshot: Id,
 
@@ -130,6 +132,7 @@ impl Head {
             adopters: FxHashMap::default(),
             actors: FxHashMap::default(),
             stirred_actors: Vec::new(),
+            entrusting: FxHashMap::default(),
             next_snapshot: Id { origin, serial: 0 },
             counters: Counters::default(),
             history: History::default(),
@@ -183,6 +186,7 @@ impl Head {
             Query::Timeline(driver) => Ok(Answer::Timeline(self.history.timeline(driver))),
             Query::Drain(address) => self.drain_on_request(&address).map(|()| Answer::Done),
             Query::Locate { holder, ids } => return self.doubt(to, ticket, holder, ids),
+            Query::Entrust(id) => return self.entrust(to, ticket, id),
             Query::Stop => {
                 self.stop();
                 Ok(Answer::Done)

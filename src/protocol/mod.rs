@@ -180,6 +180,8 @@ pub(crate) enum Query {
         holder: Origin,
         ids: Vec<Id>,
     },
+    /// Moves an actor's stored value to the actor's driver. The answer waits until it is there.
+    Entrust(Id),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,6 +4,7 @@
 //! starts from the last snapshot and runs the log again.
 
 mod deadlock;
+mod entrust;
 mod hosting;
 #[cfg(test)]
 mod invariants;
@@ -16,6 +17,7 @@ use std::num::NonZeroU64;
 
 use rustc_hash::FxHashMap;
 
+pub(super) use self::entrust::Entrusting;
 use self::hosting::Host;
 use self::log::{Entry, Log};
 use self::replay::Submissions;

@@ -104,7 +104,7 @@ impl Head {
         false
     }
 
-    /// The same for a `put`. A repeat takes the place of the first, which may have been lost.
+    /// The same for a `put`. A repeat takes the place of the first only if that was lost.
     pub(in crate::head) fn admit_actor_put(
         &mut self,
         from: Origin,
@@ -125,13 +125,13 @@ impl Head {
             Admission::Repeat => {
                 self.actors.at(id.origin).submissions.lost.remove(&id.serial);
                 self.objects[id].is_held = true;
-                self.settle(id, outcome.clone());
+                let first = self.objects[id].outcome().filter(|first| first.is_ok());
+                self.settle(id, first.unwrap_or(outcome).clone());
             }
-            Admission::Refused => {
-                if let Ok(value) = outcome {
-                    self.discard(id, value);
-                }
-            }
+            Admission::Refused => {}
+        }
+        if let Ok(value) = outcome {
+            self.discard(id, value);
         }
         false
     }
@@ -185,7 +185,8 @@ impl Head {
     #[inline]
     pub(in crate::head) fn link_of_owner(&mut self, id: Id, len: u64) -> Option<Origin> {
         let Some(actor) = self.actors.get_mut(&id.origin) else { return Some(id.origin) };
-        actor.log.bytes += len;
+        // A value that only moves has been counted.
+        actor.log.bytes += if self.objects[id].outcome().is_none() { len } else { 0 };
         // A host that has yet to repeat the call is told when it does.
         actor.host.as_ref().filter(|host| id.serial < host.next_serial).map(|host| host.worker)
     }

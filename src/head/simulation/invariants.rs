@@ -129,6 +129,7 @@ impl Head {
             ("objects", self.objects.len() > 0),
             ("cachers", !self.cachers.is_empty()),
             ("adopters", !self.adopters.is_empty()),
+            ("entrusted values", !self.entrusting.is_empty()),
             ("actors", !self.actors.is_empty()),
             ("doubts", self.peers.values().any(|peer| !peer.doubts.is_empty())),
             ("assignments", workers(|worker| worker.assigned.len() > 0)),

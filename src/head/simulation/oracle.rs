@@ -24,6 +24,10 @@ pub(super) struct Oracle {
     released: FxHashSet<Id>,
     /// Values that were with a holder when it went without being dismissed.
     lost: FxHashSet<Id>,
+    /// Actors' stored values. No living peer may hear that one is lost, unless it is `stranded`.
+    pub(super) entrusted: FxHashSet<Id>,
+    /// Those that their host was told could not be moved.
+    pub(super) stranded: Vec<Id>,
     dismissed: Vec<Origin>,
     overrun: Vec<Origin>,
     departed: Vec<Origin>,
@@ -253,7 +257,8 @@ impl Oracle {
         if self.dismissed.contains(&peer) {
             return;
         }
-        self.lost.extend(held);
+        self.lost
+            .extend(held.filter(|id| !self.entrusted.contains(id) || self.stranded.contains(id)));
         let has_overrun = self.overrun.contains(&peer);
         let tasks = self.calls.iter().filter(|(_, record)| record.worker == Some(peer));
         for task in tasks.map(|(&task, _)| task).collect::<Vec<_>>() {
@@ -278,8 +283,11 @@ impl Oracle {
         }
     }
 
-    /// The head has told its owner that the result `id` has failed.
-    pub(super) fn judge(&self, id: Id, error: &Error, tally: &mut Tally) {
+    /// The head has told `owner` that the result `id` has failed.
+    pub(super) fn judge(&self, owner: Origin, id: Id, error: &Error, tally: &mut Tally) {
+        if self.entrusted.contains(&id) && self.has_left(owner) {
+            return;
+        }
         assert!(self.explains(id, error.kind()), "nothing explains that {id} failed: {error:?}");
         tally.note(match error.kind() {
             ErrorKind::Task => Event::ErrorTask,

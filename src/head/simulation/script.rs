@@ -9,7 +9,7 @@ use super::tally::Event;
 use super::world::Env;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{Id, Origin};
-use crate::protocol::{Call, FunctionId, Options, Parent, Run, Target, ToHead};
+use crate::protocol::{Call, FunctionId, Options, Parent, Query, Run, Target, Ticket, ToHead};
 
 pub(super) struct Script {
     pub(super) body: usize,
@@ -23,6 +23,7 @@ pub(super) struct Script {
     refs: Vec<Id>,
     handles: Vec<Origin>,
     getting: Option<Load>,
+    entrusting: Option<(Id, Ticket)>,
     busy_until: Duration,
     digest: u64,
 }
@@ -50,6 +51,7 @@ impl Script {
             refs: Vec::new(),
             handles: Vec::new(),
             getting: None,
+            entrusting: None,
             busy_until: Duration::ZERO,
             digest: body as u64,
         }
@@ -105,13 +107,7 @@ impl Script {
             Step::Call { callee, body, ref inputs, options } => {
                 self.call(env, session, callee, body, inputs, options);
             }
-            Step::Put { word, stored_bytes } => {
-                let id = self.new_refs(session, 1);
-                let outcome = Ok(session.publish(env, id, word, stored_bytes));
-                session.refs.insert(id, Some(outcome.clone()));
-                let parent = self.parent.map(|parent| parent.call);
-                session.send(env, ToHead::Put { id, outcome, parent });
-            }
+            Step::Put { word, stored_bytes } => return self.put(env, session, word, stored_bytes),
             Step::Get { result, expected } => return self.get(env, session, result, expected),
             Step::Check(result) => {
                 let id = self.refs[result];
@@ -122,6 +118,34 @@ impl Script {
             Step::Compute(time) => self.busy_until = env.now + time,
             Step::Hang => return Some(Poll::Blocked),
         }
+        None
+    }
+
+    fn put(
+        &mut self,
+        env: &mut Env<'_>,
+        session: &mut Session,
+        word: u64,
+        stored_bytes: Option<u64>,
+    ) -> Option<Poll> {
+        if self.entrusting.is_none() {
+            let id = self.new_refs(session, 1);
+            let outcome = Ok(session.publish(env, id, word, stored_bytes));
+            session.refs.insert(id, Some(outcome.clone()));
+            let parent = self.parent.map(|parent| parent.call);
+            session.send(env, ToHead::Put { id, outcome, parent });
+            if self.actor_ids.is_some() && stored_bytes.is_some() {
+                env.oracle.entrusted.insert(id);
+                self.entrusting = Some((id, session.ask(env, Query::Entrust(id))));
+            }
+        }
+        let (id, ticket) = self.entrusting?;
+        match session.answers.remove(&ticket) {
+            None => return Some(Poll::Blocked),
+            Some(Ok(_)) => env.tally.note(Event::ValueEntrusted),
+            Some(Err(_)) => env.oracle.stranded.push(id),
+        }
+        self.entrusting = None;
         None
     }
 

@@ -65,7 +65,7 @@ pub(super) struct Session {
     adoptions: Wire<Vec<(Id, Stored)>>,
     is_listening: bool,
     tickets: u64,
-    located: FxHashMap<Ticket, Result<Value>>,
+    pub(super) answers: FxHashMap<Ticket, Result<Answer>>,
 }
 
 /// A value that is being fetched.
@@ -106,9 +106,9 @@ impl Session {
         let is_listening = matches!(hello.role, crate::protocol::Role::Worker { .. });
         let (mut up, down, adoptions) = (Wire::new(), Wire::new(), Wire::new());
         up.push(env, Upward::Hello(hello));
-        let (refs, tickets, located) = Default::default();
+        let (refs, tickets, answers) = Default::default();
         let next_id = Id { origin, serial: 0 };
-        Self { origin, up, down, refs, next_id, adoptions, is_listening, tickets, located }
+        Self { origin, up, down, refs, next_id, adoptions, is_listening, tickets, answers }
     }
 
     pub(super) fn due(&self) -> Duration {
@@ -156,7 +156,8 @@ impl Session {
     /// The value, or `None` while the head is being asked where it has gone.
     pub(super) fn poll(&mut self, env: &mut Env<'_>, load: &mut Load) -> Option<Result<u64>> {
         if let Some(ticket) = load.ticket {
-            match self.located.remove(&ticket)? {
+            match self.answers.remove(&ticket)?.and_then(|answer| answer.into_locations().remove(0))
+            {
                 Ok(value) => (load.value, load.ticket) = (value, None),
                 Err(error) => return Some(Err(error)),
             }
@@ -189,11 +190,7 @@ impl Session {
         match message {
             FromHead::Heartbeat => self.send(env, ToHead::Heartbeat),
             FromHead::Settled(id, outcome) => self.settle(id, outcome),
-            FromHead::Answer(ticket, answer) => {
-                if let Ok(Answer::Located(mut places)) = *answer {
-                    self.located.insert(ticket, places.remove(0));
-                }
-            }
+            FromHead::Answer(ticket, answer) => drop(self.answers.insert(ticket, *answer)),
             FromHead::Holder(HolderOrder::Free(id)) => {
                 let store = env.store(self.origin);
                 store.held.remove(&id);

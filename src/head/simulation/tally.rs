@@ -40,6 +40,7 @@ events! {
     ActorMoved,
     MethodReplayed,
     SubmissionRepeated,
+    ValueEntrusted,
     CheckpointWritten,
     SmallSnapshot,
     LargeSnapshot,

@@ -406,7 +406,7 @@ impl<'a> World<'a> {
                 println!("{:>12} {} <- {message:?}", "", to.0);
             }
             if let FromHead::Settled(id, Some(Err(error))) = message {
-                oracle.judge(*id, error, tally);
+                oracle.judge(*to, *id, error, tally);
             }
         }
         let messages = messages.into_iter().map(|(to, message)| (to, Some(message)));
