@@ -204,12 +204,18 @@ impl Exchange {
             .neighbours
             .as_ref()
             .map(|folder| folder.connect(&socket_name(worker.origin)));
-        let address = worker.address.as_deref().unwrap_or_default();
-        let far = || address::connect_to_worker(address, self.uplink.head_ip());
-        let stream = near.and_then(Result::ok).map_or_else(far, Ok).map_err(|cause| {
-            let remedy = "check its DISTA_ADVERTISE and DISTA_BIND, and any firewall";
-            Error::io(format!("cannot reach {name}"), format!("{cause}; {remedy}"))
-        })?;
+        let stream = match (near, self.uplink.head_ip()) {
+            (Some(Ok(stream)), _) => Ok(stream),
+            // Local mode has no other way, and no setting that could be wrong.
+            (Some(Err(cause)), None) => Err(cause.to_string()),
+            (_, head) => {
+                let address = worker.address.as_deref().unwrap_or_default();
+                let remedy = "check its DISTA_ADVERTISE and DISTA_BIND, and any firewall";
+                address::connect_to_worker(address, head)
+                    .map_err(|cause| format!("{cause}; {remedy}"))
+            }
+        };
+        let stream = stream.map_err(|why| Error::io(format!("cannot reach {name}"), why))?;
         handshake::dial(&stream, &self.holder.token, &name)?;
         frame::send(&stream, opening).map_err(|cause| Error::io(name, cause))?;
         Ok(stream)
