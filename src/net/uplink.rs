@@ -378,6 +378,12 @@ impl Uplink {
                 lock(&self.outbox).frames.push(&ToHead::Heartbeat);
             }
             let due = handler.tick(now).map_or(next_beat, |due| due.min(next_beat));
+            // A busy thread that has just written will write again, which spares the head a wake-up.
+            let since_write = lock(&self.outbox).flushed_at.elapsed();
+            if was_active && since_write < nap {
+                thread::sleep(nap - since_write);
+                continue;
+            }
             // Watching the socket while others read it would wake this thread for every message.
             if !self.flush() || was_active || std::mem::take(&mut was_woken) {
                 thread::sleep(nap);
