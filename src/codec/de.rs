@@ -7,7 +7,7 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, Visitor};
 
 use super::fault::{FieldNames, StackMark};
 use super::numbers::{self, Header};
-use super::{Fault, Source};
+use super::{Fault, Source, pages};
 
 type Names = &'static [&'static str];
 
@@ -87,7 +87,7 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
         deserialize_i8: visit_i8, deserialize_u8: visit_u8,
         deserialize_i128: visit_i128, deserialize_u128: visit_u128,
         deserialize_f32: visit_f32, deserialize_f64: visit_f64,
-        deserialize_str: visit_borrowed_str, deserialize_string: visit_borrowed_str
+        deserialize_str: visit_borrowed_str
     }
 
     integers! {
@@ -100,6 +100,15 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
 
     fn is_human_readable(&self) -> bool {
         false
+    }
+
+    #[inline]
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        let (text, mut bytes): (&str, _) = (self.source.scalar()?, Vec::new());
+        pages::reserve(&mut bytes, text.len());
+        bytes.extend_from_slice(text.as_bytes());
+        // SAFETY: these are the bytes of a `str`.
+        visitor.visit_string(unsafe { String::from_utf8_unchecked(bytes) })
     }
 
     fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {

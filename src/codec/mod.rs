@@ -9,6 +9,7 @@ mod fault;
 mod json;
 mod lossless;
 mod numbers;
+mod pages;
 mod ser;
 mod sink;
 mod source;

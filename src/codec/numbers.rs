@@ -8,7 +8,7 @@ use std::mem::{ManuallyDrop, transmute_copy};
 
 use serde::de::DeserializeSeed;
 
-use super::Source;
+use super::{Source, pages};
 
 const _: () = assert!(cfg!(target_endian = "little"), "numbers travel as little-endian memory");
 
@@ -84,7 +84,8 @@ pub(super) fn read_vec<'de, S: DeserializeSeed<'de>>(source: &mut Source<'_>) ->
             let header = Some(Header::unpack(ahead.scalar().ok()?)).filter(|header| header.is_raw)?;
             let bytes = ahead.take(header.len.checked_mul(size_of::<N>())?).ok()?;
             source.take(source.rest().len() - ahead.rest().len()).ok()?;
-            let mut numbers = Vec::<N>::with_capacity(header.len);
+            let mut numbers = Vec::<N>::new();
+            pages::reserve(&mut numbers, header.len);
             // SAFETY: the new vector has room for exactly these bytes, and any bytes are numbers.
             unsafe {
                 bytes.as_ptr().copy_to_nonoverlapping(numbers.as_mut_ptr().cast(), bytes.len());

@@ -7,6 +7,7 @@ use std::ops::{Deref, DerefMut};
 use serde::Serialize;
 
 use super::numbers::Numbers;
+use super::pages;
 use crate::protocol::Payload;
 
 /// A smaller piece is cheaper to copy than to keep track of.
@@ -102,6 +103,7 @@ impl<'a> Sink<'a> {
 
     #[inline]
     pub(super) fn copy(&mut self, bytes: &[u8]) {
+        pages::reserve(&mut self.copied, bytes.len());
         self.copied.extend_from_slice(bytes);
     }
 
