@@ -3,18 +3,20 @@
 
 use nix::libc::{MADV_HUGEPAGE, madvise};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+const PAGE_BYTES: usize = 4 << 10;
+/// Less than this may hold no whole huge page.
+const LARGE_BYTES: usize = 4 << 20;
 
 /// As [`Vec::reserve`], for a caller that is about to fill the room.
 #[inline]
 pub(super) fn reserve<T>(items: &mut Vec<T>, count: usize) {
     items.reserve(count);
-    let bytes = count * size_of::<T>();
-    if bytes >= 2 * HUGE_PAGE_BYTES {
-        let room = items.spare_capacity_mut().as_mut_ptr().cast::<u8>();
-        let skipped = room.align_offset(HUGE_PAGE_BYTES);
-        let len = (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-        // SAFETY: the range lies within the vector's room, and the advice changes no byte.
-        unsafe { madvise(room.add(skipped).cast(), len, MADV_HUGEPAGE) };
+    if count * size_of::<T>() >= LARGE_BYTES {
+        // Advice for only a part would split the mapping, and growing the vector would then copy it.
+        let start = items.as_mut_ptr().cast::<u8>();
+        let before = start.addr() % PAGE_BYTES;
+        let len = before + items.capacity() * size_of::<T>();
+        // SAFETY: this advice changes no byte, of the vector or of what shares its outer pages.
+        unsafe { madvise(start.wrapping_sub(before).cast(), len, MADV_HUGEPAGE) };
     }
 }
