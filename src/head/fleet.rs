@@ -4,6 +4,7 @@ use rustc_hash::FxHashSet;
 
 use super::workers::{Departure, Phase};
 use super::{Head, Known};
+use crate::error::{Error, Result};
 use crate::id::Origin;
 use crate::protocol::{Dismissal, Pid, SupervisorOrder};
 
@@ -16,17 +17,32 @@ pub(super) struct Fleet {
     /// Processes that have been asked for, and have neither joined nor ended.
     forking: usize,
     joined: FxHashSet<Pid>,
+    /// Processes that ended without having joined. A hello of theirs may yet be read.
+    stillborn: FxHashSet<Pid>,
 }
 
 impl Fleet {
     /// The supervisor forks the first workers unasked.
     pub(super) fn new(task_workers: usize) -> Self {
-        Self { supervisor: None, task_workers, forking: task_workers, joined: FxHashSet::default() }
+        let (supervisor, joined, stillborn) = Default::default();
+        Self { supervisor, task_workers, forking: task_workers, joined, stillborn }
     }
 
-    pub(super) fn joined(&mut self, pid: Pid) {
+    /// A worker whose end has been reported would be awaited until the keepalive.
+    pub(super) fn admit(&mut self, pid: Pid) -> Result<()> {
+        if self.stillborn.remove(&pid) {
+            return Err(Error::io("the head", "it was told that this process has ended"));
+        }
         self.joined.insert(pid);
         self.forking = self.forking.saturating_sub(1);
+        Ok(())
+    }
+
+    fn exited(&mut self, pid: Pid) {
+        if !self.joined.remove(&pid) {
+            self.stillborn.insert(pid);
+            self.forking = self.forking.saturating_sub(1);
+        }
     }
 }
 
@@ -80,11 +96,24 @@ impl Head {
 
     pub(super) fn process_exited(&mut self, pid: Pid, signal: Option<i32>) {
         let Some(fleet) = &mut self.fleet else { return };
-        if !fleet.joined.remove(&pid) {
-            fleet.forking = fleet.forking.saturating_sub(1);
-        }
+        fleet.exited(pid);
         if let Some((&origin, _)) = self.workers.iter().find(|(_, worker)| worker.pid == pid) {
             self.remove_peer(origin, Departure::Died { signal });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_whose_end_overtakes_its_hello_is_not_let_in() {
+        let mut fleet = Fleet::new(2);
+        fleet.exited(Pid(7));
+        assert!(fleet.admit(Pid(7)).is_err());
+        assert_eq!(fleet.forking, 1);
+        // Its number may be used again.
+        assert!(fleet.admit(Pid(7)).is_ok());
     }
 }

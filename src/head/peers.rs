@@ -91,15 +91,15 @@ impl Head {
                 self.fleet.is_none()
             }
             Role::Worker { member, address, slots } => {
+                if let Some(fleet) = &mut self.fleet {
+                    fleet.admit(member.pid)?;
+                }
                 let id = self.enter_pool(member.build)?;
                 let pool = self.pools.at(id);
                 pool.workers.push(origin);
                 let worker =
                     Worker::new(id, &pool.build, member.node, member.pid, address, slots, self.now);
                 self.workers.insert(origin, worker);
-                if let Some(fleet) = &mut self.fleet {
-                    fleet.joined(member.pid);
-                }
                 true
             }
         };

@@ -367,7 +367,11 @@ impl<'a> World<'a> {
             _ if self.head.outbox.is_finished => {}
             Upward::Message(_) if is_refused => self.env.tally.note(Event::LateMessageRefused),
             _ if is_refused => {}
-            Upward::Hello(hello) => drop(self.head.join(hello).expect("every build is let in")),
+            Upward::Hello(hello) => {
+                let process = &mut self.processes[index];
+                process.is_cut_off = self.head.join(hello).is_err();
+                assert!(!process.is_cut_off || process.life == Life::Ended, "{origin} is refused");
+            }
             Upward::Closed => {
                 self.processes[index].is_cut_off = true;
                 self.head.closed(origin);
