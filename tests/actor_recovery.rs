@@ -4,8 +4,9 @@ mod common;
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use common::samples::held;
 use common::*;
-use dista::{Client, Codec, ErrorKind, Result};
+use dista::{Client, Codec, ErrorKind, ObjectRef, Result};
 use nix::sys::signal::{Signal, raise};
 use serde::{Deserialize, Serialize};
 
@@ -88,6 +89,13 @@ impl Journal {
         std::process::id()
     }
 
+    /// Passes large arguments to tasks, and then waits at the gate.
+    fn stream(&self, client: &Client, gate: Gate) -> Result<()> {
+        (0..20).try_for_each(|_| client.check(&length::remote(client, vec![0; LARGE])))?;
+        gate.pass();
+        Ok(())
+    }
+
     /// Makes `counts[n]` calls on its run `n`, each with `arguments[n]`.
     fn waver(&self, client: &Client, runs: Tally, counts: [u64; 2], arguments: [u8; 2]) {
         let run = runs.mark() - 1;
@@ -107,6 +115,11 @@ impl Journal {
 #[dista::task]
 fn numbered(runs: Tally) -> u64 {
     100 * runs.mark() as u64
+}
+
+#[dista::task]
+fn length(bytes: Vec<u8>) -> usize {
+    bytes.len()
 }
 
 #[dista::task]
@@ -233,6 +246,84 @@ fn a_large_argument_outlives_the_worker_of_the_actor_that_sent_it() {
         assert_ne!(rt.get(&sender.pid(&rt)).unwrap(), host);
         assert_eq!(rt.get(&sink.entries(&rt)), Ok(vec![1, LARGE as u64, 2]));
     }
+}
+
+#[test]
+fn a_long_method_keeps_none_of_the_large_arguments_that_have_been_read() {
+    let cluster = Cluster::watched(&[]);
+    let (_workers, rt) = (cluster.workers::<3>(), cluster.driver());
+    let gate = cluster.scratch.gate("gate");
+    let streamed = JournalHandle::new(&rt, 0).stream(&rt, &gate);
+    for run in 1..=2 {
+        let host = gate.await_arrival(run);
+        // The results that a replay needs, and the method's own.
+        until("the arguments are freed", || cluster.head_metric("objects") == 20 + 1);
+        if run == 1 {
+            cluster.kill_worker(host);
+        }
+    }
+    gate.open();
+    assert_eq!(rt.get(&streamed), Ok(()));
+}
+
+/// Keeps a ref in its state, and cannot be saved.
+struct Keeper {
+    kept: ObjectRef<Vec<u8>>,
+    client: Client,
+    /// It passes the first before it lets go of the ref, and the second after.
+    farewell: [Gate; 2],
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.farewell[0].pass();
+        self.client.release(&self.kept);
+        // The answer shows that the head has read all that came before.
+        if self.client.stats().is_ok() {
+            self.farewell[1].pass();
+        }
+    }
+}
+
+#[dista::actor]
+impl Keeper {
+    fn new(client: &Client, farewell: [Gate; 2]) -> Self {
+        Self { kept: client.put(&vec![0; 5]), client: client.clone(), farewell }
+    }
+
+    fn read(&self, client: &Client) -> Result<usize> {
+        client.get(&length::remote(client, &self.kept))
+    }
+
+    fn pid(&self) -> u32 {
+        std::process::id()
+    }
+}
+
+/// Waits for a child on another worker. That keeps its own from leaving, but not from hosting.
+#[dista::task]
+fn linger(client: &Client, gate: Gate) -> Result<()> {
+    let child = held::remote(client, &gate);
+    gate.await_arrival(1);
+    client.check(&child)
+}
+
+#[test]
+fn a_former_host_releases_nothing_of_its_heir() {
+    let cluster = Cluster::start();
+    let (_first, rt) = (cluster.workers::<2>(), cluster.driver());
+    let [stay, before, after] = ["stay", "before", "after"].map(|name| cluster.scratch.gate(name));
+    linger::remote(&rt, &stay);
+    stay.await_arrival(1);
+    let keeper = KeeperHandle::new(&rt, [before.clone(), after.clone()]);
+    let former = rt.get(&keeper.pid(&rt)).unwrap();
+    let _others = cluster.workers::<2>();
+    assert!(send_signal(former, Signal::SIGTERM));
+    assert_eq!(before.await_arrival(1), former);
+    assert_eq!(rt.get(&keeper.read(&rt)), Ok(5));
+    before.open();
+    after.await_arrival(1);
+    assert_eq!(rt.get(&keeper.read(&rt)), Ok(5));
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod common;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use common::samples::until_cancelled;
 use common::{Cluster, Gate, Scratch, Tally, assert_fails, is_alive, local, until};
 use dista::{Client, ErrorKind, ObjectRef, Runtime};
 
@@ -30,14 +31,6 @@ fn gated(gate: Gate) -> usize {
 fn gated_parts(gate: Gate) -> Vec<usize> {
     gate.pass();
     vec![1, 2, 3]
-}
-
-/// Opens `ended` once it is cancelled.
-#[dista::task]
-fn until_cancelled(client: &Client, ended: Gate) {
-    ended.arrivals.mark();
-    until("it is cancelled", || client.is_cancelled());
-    ended.open();
 }
 
 #[dista::task]

@@ -5,37 +5,13 @@ mod common;
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
-use common::{Cluster, Gate, Process, until};
+use common::samples::{LodgerHandle, after, bytes, held};
+use common::{Cluster, Process, until};
 use serde_json::{Value, json};
-
-#[dista::task]
-fn held(gate: Gate) {
-    gate.pass();
-}
-
-#[dista::task]
-fn after((): ()) {}
-
-#[dista::task]
-fn bytes(len: usize) -> Vec<u8> {
-    vec![7; len]
-}
 
 #[dista::task]
 fn fail(text: String) -> Result<(), String> {
     Err(text)
-}
-
-#[derive(serde::Serialize, serde::Deserialize)]
-struct Lodger;
-
-#[dista::actor]
-impl Lodger {
-    fn new() -> Self {
-        Self
-    }
-
-    fn knock(&self) {}
 }
 
 /// The command, with words between spaces.

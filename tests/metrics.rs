@@ -8,6 +8,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
+use common::samples::{LodgerHandle, after, bytes, held};
 use common::{Cluster, Gate, PATIENCE, Process, Scratch, eventually, this_binary, until};
 use dista::{Client, Runtime};
 use nix::sys::signal::Signal;
@@ -25,33 +26,8 @@ const WORKER_SERIES: &str = r#"
     results_spilled_total results_adopted_total draining hosts_actor"#;
 
 #[dista::task]
-fn held(gate: Gate) {
-    gate.pass();
-}
-
-#[dista::task]
-fn after((): ()) {}
-
-#[dista::task]
-fn bytes(len: usize) -> Vec<u8> {
-    vec![7; len]
-}
-
-#[dista::task]
 fn fail() -> Result<(), String> {
     Err("no".into())
-}
-
-#[derive(serde::Serialize, serde::Deserialize)]
-struct Lodger;
-
-#[dista::actor]
-impl Lodger {
-    fn new() -> Self {
-        Self
-    }
-
-    fn knock(&self) {}
 }
 
 fn with_metrics() -> Cluster {

@@ -5,6 +5,7 @@ mod common;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use common::samples::{held, until_cancelled};
 use common::{Cluster, Gate, Scratch, assert_fails, local, send_signal, until};
 use dista::{Client, ErrorKind, Result, Runtime};
 use nix::sys::signal::Signal;
@@ -155,14 +156,6 @@ fn a_task_passes_large_values_to_its_children() {
     assert_eq!(rt.get(&share_large::remote(&rt)), Ok(21 << 20));
 }
 
-/// Opens `ended` once it is cancelled.
-#[dista::task]
-fn until_cancelled(client: &Client, ended: Gate) {
-    ended.arrivals.mark();
-    until("it is cancelled", || client.is_cancelled());
-    ended.open();
-}
-
 #[dista::task]
 fn await_child(client: &Client, started: Gate, child_ended: Gate) -> Result<()> {
     let child = until_cancelled::remote(client, child_ended);
@@ -193,11 +186,6 @@ fn the_children_of_a_dead_task_are_cancelled() {
     send_signal(parent_pid, Signal::SIGKILL);
     assert_fails(rt.get(&parent), ErrorKind::WorkerDied, "1 attempt");
     until("the child ends", || child.is_open());
-}
-
-#[dista::task]
-fn held(gate: Gate) {
-    gate.pass();
 }
 
 #[dista::task]

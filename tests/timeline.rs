@@ -6,14 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
 
-use common::{Cluster, Gate, Scratch, assert_fails, local};
+use common::samples::{LodgerHandle, held};
+use common::{Cluster, Scratch, assert_fails, local};
 use dista::{Client, ErrorKind};
 use serde::Deserialize;
-
-#[dista::task]
-fn held(gate: Gate) {
-    gate.pass();
-}
 
 #[dista::task]
 fn nothing() {}
@@ -31,17 +27,6 @@ fn length(bytes: Vec<u8>) -> usize {
 #[dista::task]
 fn fail() -> Result<(), String> {
     Err("out of cheese".into())
-}
-
-struct Lodger;
-
-#[dista::actor]
-impl Lodger {
-    fn new() -> Self {
-        Self
-    }
-
-    fn knock(&self) {}
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use common::samples::held;
 use common::{
     Cluster, Gate, MIB, NEAR_IP, Process, Scratch, Tally, assert_fails, is_filled_with, isolate,
     local, on_far_host, private_bytes, this_binary, until,
@@ -43,11 +44,6 @@ fn read(client: &Client, bytes: Vec<u8>, byte: u8) -> Reading {
 fn read_at(client: &Client, gate: Gate, bytes: Vec<u8>, byte: u8) -> Reading {
     gate.pass();
     read(client, bytes, byte)
-}
-
-#[dista::task]
-fn held(gate: Gate) {
-    gate.pass();
 }
 
 /// A worker on the host `name`.

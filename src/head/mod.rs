@@ -152,6 +152,7 @@ impl Head {
             ToHead::Heartbeat => {}
             ToHead::Submit(call) => self.submit(from, call),
             ToHead::Put { id, outcome, parent } => self.put(from, id, outcome, parent),
+            ToHead::Release(id) | ToHead::Cancel(id) if !self.is_owner(from, id) => {}
             ToHead::Release(id) => self.release(id),
             ToHead::Cancel(id) => self.cancel(id),
             ToHead::Ask(ticket, query) => self.answer(from, ticket, query),

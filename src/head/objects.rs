@@ -48,7 +48,6 @@ impl Head {
     pub(super) fn put(&mut self, from: Origin, id: Id, outcome: Result<Value>, parent: Option<Id>) {
         if id.origin == from || self.admit_actor_put(from, id, &outcome, parent) {
             self.insert_object(id, outcome, true);
-            self.pin_for_replay(id, 1);
         }
     }
 

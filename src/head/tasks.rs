@@ -83,11 +83,9 @@ impl Head {
         }
         let Call { id, target, function, arguments, mut inputs, options, parent } = call;
         let count = target.results();
-        id.parts(count)
-            .zip(0..)
-            .for_each(|(id, part)| self.objects.insert(id, Object::pending(part)));
-        if is_from_actor {
-            self.pin_for_replay(id, count);
+        for (id, part) in id.parts(count).zip(0..) {
+            // An actor's replay may ask for the result again.
+            self.objects.insert(id, Object { pins: is_from_actor.into(), ..Object::pending(part) });
         }
 
         let driver = parent.map_or(from, |parent| parent.driver);

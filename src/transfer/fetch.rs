@@ -97,7 +97,10 @@ impl Exchange {
         let mut adopted = Vec::new();
         for run in values.chunk_by(|a, b| a.1.holder.origin == b.1.holder.origin) {
             let ids: Vec<_> = run.iter().map(|&(id, _)| id).collect();
-            for (&id, value) in ids.iter().zip(self.obtain(&run[0].1.holder, &ids, Keep::No)) {
+            let obtain = || self.obtain(&run[0].1.holder, &ids, Keep::No);
+            // A link that has aged fails once, and is then made anew.
+            let values = Some(obtain()).filter(|values| values.iter().any(Result::is_ok));
+            for (&id, value) in ids.iter().zip(values.unwrap_or_else(obtain)) {
                 adopted.push((id, own(value).map(|extent| self.hold(id, extent))));
                 let _copy = lock(&self.copies).remove(&id);
             }

@@ -7,6 +7,7 @@ mod gate;
 mod memory;
 mod network;
 mod process;
+pub mod samples;
 mod watch;
 
 use std::time::{Duration, Instant};

@@ -19,7 +19,8 @@ pub(in crate::head) struct Entrusting {
 
 impl Head {
     pub(in crate::head) fn entrust(&mut self, host: Origin, ticket: Ticket, id: Id) {
-        let driver = self.actors.get(&id.origin).map(|actor| actor.driver);
+        let actor = self.actors.get(&id.origin).filter(|_| self.is_owner(host, id));
+        let driver = actor.map(|actor| actor.driver);
         let stored = self.objects.get(id).and_then(Object::stored).cloned();
         match driver.zip(stored).filter(|(driver, stored)| stored.holder.origin != *driver) {
             None => self.outbox.send(host, FromHead::Answer(ticket, Ok(Answer::Done).into())),

@@ -299,6 +299,7 @@ impl Head {
             return self.end_actor(origin, why);
         }
         self.pools.at(actor.pool).homeless_actors.push(origin);
+        self.hold_for_replay(origin);
         self.stir(origin);
     }
 

@@ -242,6 +242,7 @@ impl Head {
         );
         let snapshot =
             actor.snapshot.filter(|snapshot| snapshot.state.is_some()).map(|snapshot| snapshot.id);
+        actor.submissions.puts(origin).for_each(|id| self.release(id));
         let pinned = [actor.log.trim(u64::MAX), actor.submissions.trim(origin, u64::MAX)].concat();
         pinned.into_iter().chain(snapshot).for_each(|id| self.unpin(id));
         if !actor.is_killed {

@@ -8,6 +8,7 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
+use super::Actor;
 use super::log::Fate;
 use crate::error::{Error, ErrorKind, Result};
 use crate::head::{Head, Known};
@@ -18,7 +19,7 @@ const DIVERGED: &str = "a replayed method made other calls than the first time";
 /// About what remembering one call costs.
 const SUBMISSION_BYTES: u64 = 128;
 
-/// What an actor has submitted since its last snapshot, by serial. The results are pinned.
+/// What an actor has submitted since its last snapshot, by serial.
 #[derive(Default)]
 pub(super) struct Submissions {
     made: BTreeMap<u64, Submission>,
@@ -30,9 +31,26 @@ pub(super) struct Submissions {
 
 #[derive(PartialEq, Eq)]
 struct Submission {
-    count: u32,
+    kind: Kind,
     /// Of the method that made it, and of what was asked.
     fingerprint: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// Its results are pinned.
+    Call { results: u32 },
+    /// Its value is not, for a replay makes that again.
+    Put,
+}
+
+impl Submission {
+    fn id_count(&self) -> u64 {
+        match self.kind {
+            Kind::Call { results } => results.into(),
+            Kind::Put => 1,
+        }
+    }
 }
 
 enum Admission {
@@ -52,7 +70,15 @@ impl Submissions {
     }
 
     pub(super) fn results(&self, origin: Origin) -> impl Iterator<Item = Id> {
-        self.made.iter().flat_map(move |(&serial, made)| Id { origin, serial }.parts(made.count))
+        self.made.iter().flat_map(move |(&serial, made)| match made.kind {
+            Kind::Call { results } => Id { origin, serial }.parts(results),
+            Kind::Put => Id { origin, serial }.parts(0),
+        })
+    }
+
+    pub(super) fn puts(&self, origin: Origin) -> impl Iterator<Item = Id> {
+        let puts = self.made.iter().filter(|(_, made)| made.kind == Kind::Put);
+        puts.map(move |(&serial, _)| Id { origin, serial })
     }
 
     /// Whether a call that has just ended can have left the state as it did the first time.
@@ -84,8 +110,8 @@ impl Head {
         let parent = parent.map(|parent| parent.call);
         let fingerprint =
             FxBuildHasher.hash_one((parent, target, function, &arguments[..], inputs));
-        let admission =
-            self.admit(from, *id, parent, Submission { count: target.results(), fingerprint });
+        let kind = Kind::Call { results: target.results() };
+        let admission = self.admit(from, *id, parent, Submission { kind, fingerprint });
         for id in id.parts(target.results()) {
             let outcome = match admission {
                 Admission::New => return true,
@@ -104,7 +130,7 @@ impl Head {
         false
     }
 
-    /// The same for a `put`. A repeat takes the place of the first only if that was lost.
+    /// The same for a `put`. A repeat takes the place of the first only if that has gone.
     pub(in crate::head) fn admit_actor_put(
         &mut self,
         from: Origin,
@@ -117,16 +143,12 @@ impl Head {
             Value::Stored(stored) => stored.len,
         });
         let fingerprint = FxBuildHasher.hash_one((parent, content));
-        match self.admit(from, id, parent, Submission { count: 1, fingerprint }) {
-            Admission::New => {
-                self.actors.at(id.origin).log.bytes += outcome.as_ref().map_or(0, Value::len);
-                return true;
-            }
+        match self.admit(from, id, parent, Submission { kind: Kind::Put, fingerprint }) {
+            Admission::New => return true,
             Admission::Repeat => {
                 self.actors.at(id.origin).submissions.lost.remove(&id.serial);
-                self.objects[id].is_held = true;
-                let first = self.objects[id].outcome().filter(|first| first.is_ok());
-                self.settle(id, first.unwrap_or(outcome).clone());
+                let Some(first) = self.objects.get(id) else { return true };
+                self.settle(id, first.outcome().filter(|it| it.is_ok()).unwrap_or(outcome).clone());
             }
             Admission::Refused => {}
         }
@@ -147,7 +169,7 @@ impl Head {
         let Some(host) = actor.host.as_mut().filter(|host| host.worker == from) else {
             return Admission::Refused;
         };
-        let end = id.serial + u64::from(submission.count);
+        let end = id.serial + submission.id_count();
         host.next_serial = host.next_serial.max(end);
         let running = parent.and_then(|parent| host.position_of_running(parent));
         let fate = running.map(|position| &mut actor.log[position].fate);
@@ -156,7 +178,7 @@ impl Head {
             .made
             .range(..end)
             .next_back()
-            .is_some_and(|(serial, made)| serial + u64::from(made.count) > id.serial);
+            .is_some_and(|(serial, made)| serial + made.id_count() > id.serial);
         if submissions.made.get(&id.serial) == Some(&submission) {
             Admission::Repeat
         } else if overlaps || matches!(fate, Some(Fate::Answered { .. })) {
@@ -167,18 +189,29 @@ impl Head {
             if let Some(fate) = fate {
                 *fate = Fate::Begun;
             }
-            actor.log.bytes += SUBMISSION_BYTES * u64::from(submission.count);
+            actor.log.bytes += SUBMISSION_BYTES * submission.id_count();
             submissions.end = submissions.end.max(end);
             submissions.made.insert(id.serial, submission);
             Admission::New
         }
     }
 
-    /// Keeps the results of an actor's new call for as long as a replay could ask for them.
-    pub(in crate::head) fn pin_for_replay(&mut self, id: Id, count: u32) {
-        if self.actors.contains_key(&id.origin) {
-            id.parts(count).for_each(|id| self.objects[id].pins += 1);
+    /// Keeps the values that a replay will put again until its host lets go of them. Freeing one
+    /// meanwhile could take the new value with it.
+    pub(super) fn hold_for_replay(&mut self, origin: Origin) {
+        for id in self.actors[&origin].submissions.puts(origin) {
+            if let Some(object) = self.objects.get_mut(id) {
+                object.is_held = true;
+            }
         }
+    }
+
+    /// Whether `peer` has the ref to `id`. An actor's former host has only a stale one.
+    #[inline]
+    pub(in crate::head) fn is_owner(&self, peer: Origin, id: Id) -> bool {
+        let is_hosted_there =
+            |actor: &Actor| actor.host.as_ref().is_some_and(|it| it.worker == peer);
+        id.origin == peer || self.actors.get(&id.origin).is_none_or(is_hosted_there)
     }
 
     /// The peer that should hear of the result `id`, which has `len` bytes.
