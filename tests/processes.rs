@@ -31,6 +31,7 @@ const TESTS: Named<fn(Launch)> = by_name![
     dropping_the_runtime_leaves_no_process_or_file,
     a_runtime_starts_beside_rayon_and_on_threads_that_end,
     each_text_is_printed_once,
+    workers_do_not_repeat_the_random_numbers_of_the_driver,
     one_allowed_cpu_means_one_worker,
     the_store_fits_within_ulimits,
     workers_hold_no_pipe_of_the_program,
@@ -42,6 +43,7 @@ const PROGRAMS: Named<fn()> = by_name![
     drop_runtime,
     use_threads,
     print_around,
+    draw_numbers,
     count_workers,
     limit_sizes,
     close_pipe,
@@ -239,6 +241,21 @@ fn each_text_is_printed_once(launch: Launch) {
     let mut texts: Vec<_> = stdout.split_inclusive(']').collect();
     texts.sort_unstable();
     assert_eq!(texts, ["[driver in C]", "[driver in Rust]", "[task in C]", "[task in Rust]"]);
+}
+
+#[dista::task]
+fn draw() -> u64 {
+    fastrand::u64(..)
+}
+
+fn draw_numbers() {
+    draw();
+    let rt = checked(local(1));
+    assert_ne!(rt.get(&draw::remote(&rt)).unwrap(), draw());
+}
+
+fn workers_do_not_repeat_the_random_numbers_of_the_driver(launch: Launch) {
+    Run::start("draw_numbers", launch).finish();
 }
 
 fn count_workers() {

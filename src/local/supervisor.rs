@@ -12,6 +12,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
+use std::{panic, thread};
 
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -104,6 +105,14 @@ fn reap_any() -> Option<(Pid, ExitStatus)> {
     (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status)))
 }
 
+fn on_new_thread(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    thread::scope(|scope| {
+        let thread =
+            thread::Builder::new().stack_size(worker::STACK_BYTES).spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+    })
+}
+
 impl Supervisor {
     fn start(&mut self) -> Result<()> {
         let folder = &self.plan.folder;
@@ -134,15 +143,19 @@ impl Supervisor {
 
     fn fork_worker(&mut self) -> Result<()> {
         let is_repeat = self.quick_crashes > 0;
-        self.fork(|Plan { config, build, token, folder }| {
+        let serve = |Plan { config, build, token, folder }: &Plan| {
             let Err(error) = worker::serve_local(config, build.clone(), token.clone(), folder);
             // The one before it has said why.
             if is_repeat { exit(1) } else { Err(error) }
-        })
+        };
+        // This thread has the driver's thread-locals, with which every worker would draw the same
+        // random numbers. Tasks need a new one that has glibc's main heap, for only that keeps very
+        // large blocks warm. A child's first new thread gets it, unless the forking thread has it.
+        on_new_thread(|| self.fork(|plan| on_new_thread(|| serve(plan))))
     }
 
     fn fork(&mut self, work: impl FnOnce(&Plan) -> Result<()>) -> Result<()> {
-        // SAFETY: this process has one thread, so the child may do anything.
+        // SAFETY: any other thread here only waits for this one, so the child may do anything.
         match unsafe { fork() }.map_err(|cause| Error::io("cannot fork", cause))? {
             ForkResult::Child => in_child(|| {
                 // Their owners are never dropped, because this never returns.
@@ -199,7 +212,7 @@ impl Supervisor {
         match order {
             SupervisorOrder::Fork => {
                 if self.quick_crashes > FREE_CRASHES {
-                    std::thread::sleep(CRASH_LOOP);
+                    thread::sleep(CRASH_LOOP);
                 }
                 if self.fork_worker().is_err() {
                     // To the head this is a worker that ended before it joined, and it asks again.

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use self::actor::{Mailbox, Step};
 use self::life::Drain;
 use self::pool::Pool;
+pub(crate) use self::pool::STACK_BYTES;
 pub(crate) use self::start::{is_this_process, serve_cluster, serve_local};
 use crate::checkpoint::Checkpoints;
 use crate::client::{Host, IdSource, Session};

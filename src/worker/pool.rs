@@ -22,7 +22,7 @@ use crate::transfer::Keep;
 use crate::util::lock;
 
 /// As much as a main thread has.
-const STACK_BYTES: usize = 8 << 20;
+pub(crate) const STACK_BYTES: usize = 8 << 20;
 /// A thread that has had no task for this long gives back its heap, or ends if it is spare.
 const IDLE: Duration = Duration::from_secs(1);
 
