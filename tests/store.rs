@@ -239,6 +239,39 @@ fn freed_memory_is_reused_and_handed_back_when_idle() {
     until("the memory is handed back", || occupied_bytes(&file) < SLACK);
 }
 
+/// Fills blocks of heap and frees them.
+#[dista::task]
+fn use_heap(blocks: usize, len: usize) -> u32 {
+    drop(std::hint::black_box(vec![vec![1_u8; len]; blocks]));
+    std::process::id()
+}
+
+/// It runs on another thread than tasks do, with another heap.
+struct HeapUser;
+
+#[dista::actor]
+impl HeapUser {
+    fn new() -> Self {
+        Self
+    }
+
+    fn use_heap(&self, blocks: usize, len: usize) -> u32 {
+        use_heap(blocks, len)
+    }
+}
+
+#[test]
+fn a_workers_heap_is_handed_back_when_idle() {
+    let rt = common::local(1);
+    let actor = HeapUserHandle::new(&rt);
+    for (blocks, len) in [(1, 40 * MIB), (1, 200 * MIB), (8, 20 * MIB)] {
+        let uses = [use_heap::remote(&rt, blocks, len), actor.use_heap(&rt, blocks, len)];
+        for worker in rt.get_all(&uses).unwrap() {
+            until("its heap has shrunk", || common::private_bytes(worker) < 16 * MIB);
+        }
+    }
+}
+
 #[test]
 fn a_released_part_is_freed_although_its_siblings_live() {
     let scratch = Scratch::new();
