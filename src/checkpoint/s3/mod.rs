@@ -14,7 +14,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rusty_s3::{Bucket, S3Action};
 use sha2::{Digest, Sha256};
-use ureq::{Agent, Proxy, SendBody};
+use ureq::{Agent, SendBody};
 
 pub(super) use self::retry::Patience;
 use self::retry::{Failure, accepted};
@@ -51,11 +51,9 @@ impl S3 {
         if folders.clone().any(|folder| matches!(folder, "." | "..")) {
             return Err("an S3 prefix cannot contain . or ..".into());
         }
-        let host = bucket.base_url().host_str();
-        let is_local = matches!(host, Some("localhost" | "127.0.0.1" | "[::1]"));
         let config = Agent::config_builder()
             .tls_config(settings::tls(environment)?)
-            .proxy(Proxy::try_from_env().filter(|_| !is_local))
+            .proxy(settings::proxy(&bucket, environment)?)
             .http_status_as_error(false)
             .max_redirects(0)
             .timeout_resolve(Some(patience.connect))

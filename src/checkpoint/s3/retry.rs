@@ -11,6 +11,9 @@ use ureq::http::{Response, StatusCode};
 
 const MAX_ATTEMPTS: u32 = 5;
 const MAX_ERROR_PAGE_BYTES: u64 = 16 << 10;
+/// The last two are Amazon's and MinIO's words for an upload that was damaged on its way.
+const PASSING_CODES: [&str; 4] =
+    ["RequestTimeout", "OperationAborted", "BadDigest", "XAmzContentChecksumMismatch"];
 
 #[derive(Clone, Copy)]
 pub(in crate::checkpoint) struct Patience {
@@ -84,21 +87,27 @@ fn word(text: &str) -> Option<String> {
 
 impl Failure {
     fn may_pass(&self) -> bool {
-        use ureq::Error::{ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
+        use ureq::Error::{
+            ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout,
+        };
         match self {
             // The file may be in the middle of a refresh.
             Self::Keys(_) => true,
             // This kind is how a refused certificate arrives.
             Self::Transport(Io(error)) => error.kind() != ErrorKind::InvalidData,
             Self::Transport(error) => {
-                matches!(error, Timeout(_) | HostNotFound | ConnectionFailed | Protocol(_))
+                matches!(
+                    error,
+                    Timeout(_)
+                        | HostNotFound
+                        | ConnectionFailed
+                        | ConnectProxyFailed(_)
+                        | Protocol(_)
+                )
             }
             Self::Refused { status, code, .. } => {
                 matches!(status.as_u16(), 408 | 429 | 500 | 502 | 503 | 504)
-                    || matches!(
-                        code.as_deref(),
-                        Some("RequestTimeout" | "OperationAborted" | "BadDigest")
-                    )
+                    || code.as_deref().is_some_and(|code| PASSING_CODES.contains(&code))
             }
         }
     }

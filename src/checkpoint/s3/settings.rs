@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rusty_s3::{Bucket, Credentials, UrlStyle};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+use ureq::{Proxy, ProxyProtocol};
 
 /// Looks a variable up. Tests bring their own, because they share the process's.
 pub(super) type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -40,6 +41,21 @@ pub(super) fn bucket(name: &str, environment: Environment) -> Result<Bucket, Str
         .ok_or(
             "AWS_ENDPOINT_URL (or AWS_ENDPOINT_URL_S3) must be an http:// or https:// URL".into(),
         )
+}
+
+/// The proxy for the bucket's scheme. ureq would take the first that is set, for any scheme.
+pub(super) fn proxy(bucket: &Bucket, environment: Environment) -> Result<Option<Proxy>, String> {
+    let url = bucket.base_url();
+    let is_exempt = |proxy: Proxy| url.as_str().parse().is_ok_and(|uri| proxy.is_no_proxy(&uri));
+    let is_direct = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"))
+        || Proxy::try_from_env().is_some_and(is_exempt);
+    let name = format!("{}_PROXY", url.scheme().to_uppercase());
+    let proxy = variable(environment, &[&name.to_lowercase(), &name, "all_proxy", "ALL_PROXY"]);
+    let Some(proxy) = proxy.filter(|_| !is_direct) else { return Ok(None) };
+    let is_usable =
+        |proxy: &Proxy| matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https);
+    let unusable = || format!("{name} (or ALL_PROXY) must be an http:// or https:// URL");
+    Proxy::new(&proxy).ok().filter(is_usable).map(Some).ok_or_else(unusable)
 }
 
 pub(super) fn tls(environment: Environment) -> Result<TlsConfig, String> {
@@ -175,6 +191,19 @@ pub(super) mod tests {
         assert!(current(&[path, key]).unwrap_err().contains("only one"));
         assert!(current(&[path, ("AWS_PROFILE", "play")]).unwrap_err().contains("profile play"));
         assert!(current(&[]).unwrap_err().starts_with("no S3 credentials"));
+    }
+
+    #[test]
+    fn the_proxy_follows_the_endpoints_scheme() {
+        let host = |endpoint, pairs: &[_]| {
+            let bucket = bucket("b", &given(&[("AWS_ENDPOINT_URL", endpoint)])).unwrap();
+            proxy(&bucket, &given(pairs)).map(|proxy| Some(proxy?.host().to_owned()))
+        };
+        let (secure, socks) = (("HTTPS_PROXY", "secure:3128"), ("ALL_PROXY", "socks5://all"));
+        assert_eq!(host("https://s3.test", &[secure, socks]), Ok(Some("secure".into())));
+        assert_eq!(host("http://s3.test", &[secure]), Ok(None));
+        assert_eq!(host("https://localhost", &[secure]), Ok(None));
+        assert!(host("http://s3.test", &[secure, socks]).unwrap_err().starts_with("HTTP_PROXY"));
     }
 
     #[test]
