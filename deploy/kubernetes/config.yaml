@@ -4,6 +4,8 @@ metadata:
   name: dista
 data:
   DISTA_METRICS_PORT: "9090"
+  # Workers that gave up on an absent head would be restarted ever more slowly.
+  DISTA_CONNECT_TIMEOUT: 1h
   # Set it here so that the head and the workers agree, as in s3://bucket/prefix.
   DISTA_CHECKPOINT_URI: ""
 ---

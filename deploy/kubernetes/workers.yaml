@@ -15,6 +15,8 @@ spec:
     spec:
       # Longer than DISTA_DRAIN_SECONDS. Raise both past your longest task.
       terminationGracePeriodSeconds: 40
+      # The pod's own process 1 then reaps what the children of tasks leave behind.
+      shareProcessNamespace: true
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
