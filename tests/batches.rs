@@ -200,6 +200,16 @@ fn a_small_dictionary_keeps_its_unused_members_even_in_a_large_batch() {
 }
 
 #[test]
+fn a_long_run_costs_no_more_than_a_short_one() {
+    const ROWS: i64 = 1 << 40;
+    let rt = local(1);
+    let run = RunArray::try_new(&Int64Array::from(vec![ROWS]), &views(1, 500)).unwrap();
+    let back = rt.get(&echo::remote(&rt, batch_of(Arc::new(run)))).unwrap();
+    assert_eq!(back.num_rows(), ROWS as usize);
+    assert_eq!(back.column(0).to_data().child_data()[1], views(1, 500).to_data());
+}
+
+#[test]
 fn batches_without_rows_or_columns_and_with_metadata_come_back_equal() {
     let rt = local(1);
     let metadata = HashMap::from([("unit".to_owned(), "é\n".to_owned())]);

@@ -10,7 +10,8 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::ByteViewType;
 use arrow_array::{
     AnyDictionaryArray, Array, ArrayRef, GenericByteViewArray, GenericListViewArray,
-    OffsetSizeTrait, RecordBatch, RecordBatchOptions, UInt64Array, make_array, new_empty_array,
+    OffsetSizeTrait, RecordBatch, RecordBatchOptions, UInt64Array, downcast_run_array, make_array,
+    new_empty_array,
 };
 use arrow_schema::{ArrowError, DataType};
 use arrow_select::dictionary::garbage_collect_any_dictionary;
@@ -37,8 +38,17 @@ fn column(array: &ArrayRef) -> Result<ArrayRef> {
         _ if !may_share(array) => Ok(Arc::clone(array)),
         DataType::Struct(_) | DataType::FixedSizeList(..) => children(array),
         other if array.is_empty() => Ok(new_empty_array(other)),
+        // Taking its rows out would cost memory for each, however few the runs.
+        _ if has_all_its_runs(array) => children(array),
         // A sliced list still has all of its parent's elements, until its rows are taken out.
         _ => children(&pick(array, 0..array.len())?),
+    }
+}
+
+fn has_all_its_runs(array: &dyn Array) -> bool {
+    downcast_run_array! {
+        array => array.values_slice().len() == array.values().len(),
+        _ => false,
     }
 }
 

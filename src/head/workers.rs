@@ -103,7 +103,8 @@ impl std::fmt::Display for Departure {
             Self::Died { signal: None } => f.write_str("ended"),
             Self::Died { signal: Some(number) } => {
                 let name = Signal::try_from(number).map_or("unnamed", Signal::as_str);
-                write!(f, "was killed by signal {number} ({name})")
+                let hint = if name == "SIGSEGV" { ", as on a stack overflow" } else { "" };
+                write!(f, "was killed by signal {number} ({name}){hint}")
             }
             Self::Silent(time) => write!(f, "was silent for {time:?}"),
             Self::Overrun => f.write_str("ran out of time to drain"),
