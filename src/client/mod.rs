@@ -22,7 +22,7 @@ pub(crate) use self::argument::Binding;
 pub use self::handle::{ActorHandle, ActorId};
 pub use self::object_ref::{ObjectRef, Refs};
 use self::scope::Scope;
-pub(crate) use self::session::{Host, IdSource, Session};
+pub(crate) use self::session::{Home, IdSource, Session};
 pub use self::submit::Submission;
 use crate::codec::{self, Data};
 use crate::error::Result;
@@ -107,8 +107,8 @@ impl Client {
 
     /// Inside a task: whether nobody wants its result any more. Always false elsewhere.
     pub fn is_cancelled(&self) -> bool {
-        let running = self.session.host().zip(self.parent);
-        running.is_some_and(|(host, parent)| host.is_cancelled(parent.call))
+        let running = self.session.home().zip(self.parent);
+        running.is_some_and(|(home, parent)| home.is_cancelled(parent.call))
     }
 
     /// Waits for a result, and says where it is: `None` if it is small, and so is already here.

@@ -15,7 +15,7 @@ use crate::transfer::{Exchange, Holder};
 use crate::util::{lock, warn};
 
 /// The worker in which a session lives, if it is not a driver's.
-pub(crate) trait Host: Send + Sync {
+pub(crate) trait Home: Send + Sync {
     fn obey(self: Arc<Self>, order: WorkerOrder);
 
     /// Nobody will read this value again.
@@ -63,7 +63,7 @@ pub(crate) struct Session {
     pub(crate) exchange: Arc<Exchange>,
     pub(crate) chores: Chores,
     table: Mutex<Table>,
-    host: OnceLock<Arc<dyn Host>>,
+    home: OnceLock<Arc<dyn Home>>,
 }
 
 impl Session {
@@ -74,16 +74,16 @@ impl Session {
             table: Table::new(Arc::clone(&uplink), config).into(),
             uplink,
             chores: Chores::new(),
-            host: OnceLock::new(),
+            home: OnceLock::new(),
         })
     }
 
-    pub(crate) fn set_host(&self, host: Arc<dyn Host>) {
-        assert!(self.host.set(host).is_ok(), "a session has one host");
+    pub(crate) fn set_home(&self, home: Arc<dyn Home>) {
+        assert!(self.home.set(home).is_ok(), "a session has one home");
     }
 
-    pub(super) fn host(&self) -> Option<&Arc<dyn Host>> {
-        self.host.get()
+    pub(super) fn home(&self) -> Option<&Arc<dyn Home>> {
+        self.home.get()
     }
 
     #[inline]
@@ -120,8 +120,8 @@ impl Session {
         match order {
             HolderOrder::Free(id) => {
                 self.exchange.free(id);
-                if let Some(host) = self.host() {
-                    host.freed(id);
+                if let Some(home) = self.home() {
+                    home.freed(id);
                 }
             }
             HolderOrder::Adopt(values) => {
@@ -150,7 +150,7 @@ impl Handler for Session {
             table = None;
             match message {
                 FromHead::Worker(order) => {
-                    self.host().cloned().expect("sent to workers").obey(order)
+                    self.home().cloned().expect("sent to workers").obey(order)
                 }
                 FromHead::Holder(order) => self.obey(order),
                 FromHead::Answer(ticket, answer) => self.table().answer(ticket, *answer),
@@ -161,8 +161,8 @@ impl Handler for Session {
     }
 
     fn closed(&self, why: &str) {
-        if let Some(host) = self.host() {
-            return host.head_lost(why);
+        if let Some(home) = self.home() {
+            return home.head_lost(why);
         }
         let text = format!("the head went away ({why}); start a new runtime once it is back");
         self.table().end(Error::new(ErrorKind::HeadLost, text));
@@ -170,6 +170,6 @@ impl Handler for Session {
     }
 
     fn tick(&self, now: Instant) -> Option<Instant> {
-        self.host().cloned()?.tick(now)
+        self.home().cloned()?.tick(now)
     }
 }

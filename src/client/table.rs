@@ -16,7 +16,7 @@ pub(super) struct Table {
     watches: FxHashMap<Ticket, Watch>,
     questions: FxHashMap<Ticket, Question>,
     tickets: u64,
-    backlog: Backlog,
+    quota: Quota,
     /// Why nothing more will be heard.
     ended: Option<Error>,
 }
@@ -27,7 +27,7 @@ enum Slot {
     Settled(Result<Value>),
 }
 
-/// What a call adds to the backlog until it finishes.
+/// What a call adds to the quota until it finishes.
 #[derive(Clone, Copy)]
 pub(super) enum Charge {
     Free,
@@ -66,7 +66,7 @@ enum Question {
     Answered(Result<Answer>),
 }
 
-struct Backlog {
+struct Quota {
     calls: u64,
     bytes: u64,
     max_calls: u64,
@@ -76,7 +76,7 @@ struct Backlog {
     blocked: Vec<Waker>,
 }
 
-impl Backlog {
+impl Quota {
     fn try_add(&mut self, bytes: u64) -> bool {
         let is_oversized = bytes > self.max_bytes;
         let fits =
@@ -101,7 +101,7 @@ impl Backlog {
 
 impl Table {
     pub(super) fn new(uplink: Arc<Uplink>, config: &Config) -> Self {
-        let backlog = Backlog {
+        let quota = Quota {
             calls: 0,
             bytes: 0,
             max_calls: config.max_queued(),
@@ -115,12 +115,12 @@ impl Table {
             watches: FxHashMap::default(),
             questions: FxHashMap::default(),
             tickets: 0,
-            backlog,
+            quota,
             ended: None,
         }
     }
 
-    /// Records a call with `count` results. If the backlog is full it does not, and leaves `waker`.
+    /// Records a call with `count` results. If the quota is full it does not, and leaves `waker`.
     #[inline]
     pub(super) fn try_insert(
         &mut self,
@@ -134,10 +134,10 @@ impl Table {
             return true;
         }
         if let Charge::Call { argument_bytes } = charge
-            && !self.backlog.try_add(argument_bytes)
+            && !self.quota.try_add(argument_bytes)
         {
-            let is_new = |waker: &&Waker| !self.backlog.blocked.iter().any(|other| other.is(waker));
-            self.backlog.blocked.extend(waker.filter(is_new).cloned());
+            let is_new = |waker: &&Waker| !self.quota.blocked.iter().any(|other| other.is(waker));
+            self.quota.blocked.extend(waker.filter(is_new).cloned());
             return false;
         }
         let mut charge = charge;
@@ -166,8 +166,8 @@ impl Table {
             self.slots.remove(id);
         }
         if let Charge::Call { argument_bytes } = charge {
-            self.backlog.remove(argument_bytes);
-            self.backlog.blocked.drain(..).for_each(|waker| self.uplink.wake(&waker));
+            self.quota.remove(argument_bytes);
+            self.quota.blocked.drain(..).for_each(|waker| self.uplink.wake(&waker));
         }
         self.notify(watcher);
     }

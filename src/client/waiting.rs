@@ -10,12 +10,12 @@ use crate::protocol::{Ticket, Value};
 use crate::transfer::Keep;
 
 /// Collects the positions of some results as they finish.
-struct Watch<'a> {
+struct OpenWatch<'a> {
     client: &'a Client,
     ticket: Ticket,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> OpenWatch<'a> {
     /// A ref of another runtime is unknown here, and so counts as finished.
     fn new<T>(client: &'a Client, refs: &[ObjectRef<T>]) -> Self {
         let ticket = client.session.table().watch(refs.iter().map(|result| result.claim.id()));
@@ -30,13 +30,13 @@ impl<'a> Watch<'a> {
         if let Some(finished) = take(needed, None) {
             return Ok(finished);
         }
-        let running = session.host().zip(*parent);
-        if let Some((host, parent)) = running {
-            Arc::clone(host).begin_wait(parent.call, on)?;
+        let running = session.home().zip(*parent);
+        if let Some((home, parent)) = running {
+            Arc::clone(home).begin_wait(parent.call, on)?;
         }
         let finished = self.block(needed, deadline);
-        if let Some((host, parent)) = running {
-            host.end_wait(parent.call);
+        if let Some((home, parent)) = running {
+            home.end_wait(parent.call);
         }
         Ok(finished)
     }
@@ -50,7 +50,7 @@ impl<'a> Watch<'a> {
     }
 }
 
-impl Drop for Watch<'_> {
+impl Drop for OpenWatch<'_> {
     fn drop(&mut self) {
         self.client.session.table().unwatch(self.ticket);
     }
@@ -111,7 +111,7 @@ impl Client {
         &'a self,
         refs: &'a [ObjectRef<T>],
     ) -> impl ExactSizeIterator<Item = (usize, Result<T>)> + 'a {
-        let (watch, mut finished) = (Watch::new(self, refs), Vec::new().into_iter());
+        let (watch, mut finished) = (OpenWatch::new(self, refs), Vec::new().into_iter());
         (0..refs.len()).map(move |_| {
             if finished.len() == 0 {
                 finished =
@@ -131,7 +131,7 @@ impl Client {
         limit: Option<Duration>,
     ) -> Vec<usize> {
         let (watch, count, deadline) =
-            (Watch::new(self, refs), count.min(refs.len()), after(limit));
+            (OpenWatch::new(self, refs), count.min(refs.len()), after(limit));
         // There is no error to return, so past the limit on waiters a task keeps its slot.
         let mut finished =
             watch.take(count, deadline, None).unwrap_or_else(|_| watch.block(count, deadline));
@@ -149,7 +149,7 @@ impl Client {
         if let Some(outcome) = self.session.table().outcome(id) {
             return outcome;
         }
-        let watch = Watch::new(self, std::slice::from_ref(result));
+        let watch = OpenWatch::new(self, std::slice::from_ref(result));
         watch.take(1, after(limit), limit.is_none().then_some(id))?;
         self.session.table().outcome(id).unwrap_or_else(|| {
             let text =

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::objects::Object;
-use super::peers::PoolId;
+use super::peers::CrewId;
 use super::workers::{Phase, Worker};
 use super::{Head, Known};
 use crate::error::{Error, Result};
@@ -49,16 +49,16 @@ impl Head {
                 "no worker has the address {address}; the head has: {known}"
             )));
         };
-        let pool = &self.pools[&worker.pool];
+        let crew = &self.crews[&worker.crew];
         let is_last = worker.is_live()
-            && pool.workers.iter().filter(|other| self.workers[other].is_live()).count() == 1;
-        let has_work = pool.jobs.iter().any(|job| self.jobs[job].progress.unfinished() > 0)
-            || !pool.homeless_actors.is_empty()
-            || pool.workers.iter().any(|other| !self.workers[other].is_empty());
+            && crew.workers.iter().filter(|other| self.workers[other].is_live()).count() == 1;
+        let has_work = crew.jobs.iter().any(|job| self.jobs[job].progress.unfinished() > 0)
+            || !crew.homeless_actors.is_empty()
+            || crew.workers.iter().any(|other| !self.workers[other].is_empty());
         if is_last && has_work {
             return Err(Error::config(format!(
                 "{address} is the last worker of {}, and work, results or an actor remain; start another first",
-                pool.build
+                crew.build
             )));
         }
         self.outbox.send(origin, WorkerOrder::Drain);
@@ -66,13 +66,13 @@ impl Head {
         Ok(())
     }
 
-    pub(super) fn tend_drains(&mut self, pool: PoolId) {
-        let members = self.pools[&pool].workers.iter().copied();
+    pub(super) fn tend_drains(&mut self, crew: CrewId) {
+        let members = self.crews[&crew].workers.iter().copied();
         let concerned = members.filter(|origin| {
             !matches!(self.workers[origin].phase, Phase::Serving | Phase::Leaving)
         });
         for origin in concerned.collect::<Vec<_>>() {
-            let mut others = self.pools[&pool].workers.iter().filter(|&&other| other != origin);
+            let mut others = self.crews[&crew].workers.iter().filter(|&&other| other != origin);
             let has_relief =
                 self.fleet.is_some() || others.any(|other| self.workers[other].is_available());
             let worker = self.workers.at(origin);
@@ -87,7 +87,7 @@ impl Head {
                 self.advance_actors();
             }
             let Phase::Draining(reason) = self.workers[&origin].phase else { continue };
-            self.move_results(origin, pool);
+            self.move_results(origin, crew);
             let worker = self.workers.at(origin);
             if worker.is_empty() {
                 worker.phase = Phase::Leaving;
@@ -96,10 +96,10 @@ impl Head {
         }
     }
 
-    fn move_results(&mut self, from: Origin, pool: PoolId) {
+    fn move_results(&mut self, from: Origin, crew: CrewId) {
         while !self.workers[&from].unmoved.is_empty() {
             let targets =
-                self.pools[&pool].workers.iter().map(|origin| (*origin, &self.workers[origin]));
+                self.crews[&crew].workers.iter().map(|origin| (*origin, &self.workers[origin]));
             let targets =
                 targets.filter(|(_, worker)| worker.is_live() && worker.adopts_after <= self.now);
             let best = targets.min_by_key(|(_, worker)| (worker.adopting, worker.held_bytes));

@@ -57,7 +57,7 @@ impl Head {
         let serving = self.workers.iter().filter(|(_, worker)| worker.phase == Phase::Serving);
         let (have, want) = (serving.clone().count(), *task_workers + self.actors.len());
         // Tasks may have taken the worker that was meant for an actor, and be waiting for that actor.
-        let homeless: usize = self.pools.values().map(|pool| pool.homeless_actors.len()).sum();
+        let homeless: usize = self.crews.values().map(|crew| crew.homeless_actors.len()).sum();
         while have + *forking < want || *forking < homeless {
             *forking += 1;
             self.outbox.send(*supervisor, SupervisorOrder::Fork);

@@ -29,7 +29,7 @@ use self::actors::{Actor, Entrusting};
 use self::fleet::Fleet;
 use self::history::History;
 use self::objects::Object;
-use self::peers::{Job, Peer, Pool, PoolId};
+use self::peers::{Crew, CrewId, Job, Peer};
 pub(crate) use self::start::{serve_cluster, serve_local};
 use self::status::Counters;
 use self::tasks::Task;
@@ -82,7 +82,7 @@ pub(crate) struct Head {
     next_review: Option<Duration>,
 
     peers: FxHashMap<Origin, Peer>,
-    pools: FxHashMap<PoolId, Pool>,
+    crews: FxHashMap<CrewId, Crew>,
     jobs: FxHashMap<Origin, Job>,
     workers: FxHashMap<Origin, Worker>,
     fleet: Option<Fleet>,
@@ -120,7 +120,7 @@ impl Head {
             next_sweep: SWEEP_INTERVAL,
             next_review: None,
             peers: FxHashMap::default(),
-            pools: FxHashMap::default(),
+            crews: FxHashMap::default(),
             jobs: FxHashMap::default(),
             workers: FxHashMap::default(),
             fleet: settings.local_workers.map(Fleet::new),
@@ -200,8 +200,8 @@ impl Head {
         // Actors end first, so that their checkpoints go too. Their drivers just lose the head.
         let drivers: Vec<_> = self.jobs.keys().copied().collect();
         drivers.iter().for_each(|&driver| self.end_actors_of(driver));
-        for pool in self.pools.keys().copied().collect::<Vec<_>>() {
-            self.delete_stale_checkpoints(pool);
+        for crew in self.crews.keys().copied().collect::<Vec<_>>() {
+            self.delete_stale_checkpoints(crew);
         }
         self.doomed.clear();
         for &worker in self.workers.keys() {

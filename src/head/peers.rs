@@ -27,10 +27,10 @@ pub(super) struct Peer {
 
 /// A build's digest, as a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct PoolId(u64);
+pub(super) struct CrewId(u64);
 
 /// The drivers and the workers of one build.
-pub(super) struct Pool {
+pub(super) struct Crew {
     pub(super) build: Rc<Build>,
     pub(super) jobs: Vec<Origin>,
     /// In the order that they joined.
@@ -47,7 +47,7 @@ pub(super) struct Pool {
     pub(super) stale_checkpoints: Vec<(Origin, u64)>,
 }
 
-impl Pool {
+impl Crew {
     pub(super) fn name(&self, function: FunctionId) -> &str {
         self.build.functions.get(function.0 as usize).map_or("", String::as_str)
     }
@@ -55,7 +55,7 @@ impl Pool {
 
 /// A driver, with all the work that descends from it.
 pub(super) struct Job {
-    pub(super) pool: PoolId,
+    pub(super) crew: CrewId,
     pub(super) node: String,
     pub(super) pid: Pid,
     pub(super) ready: Ready,
@@ -84,9 +84,9 @@ impl Head {
                 false
             }
             Role::Driver(member) => {
-                let pool = self.enter_pool(member.build)?;
-                self.pools.at(pool).jobs.push(origin);
-                self.jobs.insert(origin, Job::new(pool, member.node, member.pid));
+                let crew = self.enter_crew(member.build)?;
+                self.crews.at(crew).jobs.push(origin);
+                self.jobs.insert(origin, Job::new(crew, member.node, member.pid));
                 // A debugger may pause a local driver, and its death closes the link anyway.
                 self.fleet.is_none()
             }
@@ -94,11 +94,11 @@ impl Head {
                 if let Some(fleet) = &mut self.fleet {
                     fleet.admit(member.pid)?;
                 }
-                let id = self.enter_pool(member.build)?;
-                let pool = self.pools.at(id);
-                pool.workers.push(origin);
+                let id = self.enter_crew(member.build)?;
+                let crew = self.crews.at(id);
+                crew.workers.push(origin);
                 let worker =
-                    Worker::new(id, &pool.build, member.node, member.pid, address, slots, self.now);
+                    Worker::new(id, &crew.build, member.node, member.pid, address, slots, self.now);
                 self.workers.insert(origin, worker);
                 true
             }
@@ -110,12 +110,12 @@ impl Head {
         Ok(Welcome { keepalive: self.settings.keepalive, now: self.now })
     }
 
-    fn enter_pool(&mut self, build: Build) -> Result<PoolId> {
+    fn enter_crew(&mut self, build: Build) -> Result<CrewId> {
         if let Some(own) = self.settings.build.as_ref().filter(|own| own.digest != build.digest) {
             return Err(own.mismatch(&build));
         }
-        let id = PoolId(FxBuildHasher.hash_one(&build.digest));
-        self.pools.entry(id).or_insert_with(|| Pool {
+        let id = CrewId(FxBuildHasher.hash_one(&build.digest));
+        self.crews.entry(id).or_insert_with(|| Crew {
             costs: vec![None; build.functions.len()],
             build: build.into(),
             jobs: Vec::new(),
@@ -176,18 +176,18 @@ impl Head {
         let is_supervisor =
             self.fleet.as_ref().is_some_and(|fleet| fleet.supervisor == Some(origin));
         let is_driver = self.jobs.contains_key(&origin);
-        if let Some(pool) =
+        if let Some(crew) =
             self.remove_job(origin).or_else(|| self.remove_worker(origin, departure))
         {
             self.fail_doomed();
             self.release_all_of(origin);
             self.restart_moves_to(origin);
-            let Pool { jobs, workers, stale_checkpoints, .. } = &self.pools[&pool];
+            let Crew { jobs, workers, stale_checkpoints, .. } = &self.crews[&crew];
             jobs.iter()
                 .chain(workers)
                 .for_each(|&other| self.outbox.send(other, HolderOrder::Gone(origin)));
             if jobs.is_empty() && workers.is_empty() && stale_checkpoints.is_empty() {
-                self.pools.remove(&pool);
+                self.crews.remove(&crew);
             }
         }
         self.settle_doubts(peer.doubts);
@@ -196,8 +196,8 @@ impl Head {
         }
     }
 
-    fn remove_job(&mut self, driver: Origin) -> Option<PoolId> {
-        let pool = self.jobs.get(&driver)?.pool;
+    fn remove_job(&mut self, driver: Origin) -> Option<CrewId> {
+        let crew = self.jobs.get(&driver)?.crew;
         // Work that goes with its driver has not failed.
         let failed = self.counters.progress.failed;
         let why = Error::new(ErrorKind::Cancelled, "cancelled, because its driver has left");
@@ -212,15 +212,15 @@ impl Head {
         self.lose(self.objects.select(|_, object| object.stored().is_some_and(is_with_driver)));
         self.fail_doomed();
         self.jobs.remove(&driver);
-        self.pools.at(pool).jobs.retain(|&other| other != driver);
-        Some(pool)
+        self.crews.at(crew).jobs.retain(|&other| other != driver);
+        Some(crew)
     }
 }
 
 impl Job {
-    fn new(pool: PoolId, node: String, pid: Pid) -> Self {
+    fn new(crew: CrewId, node: String, pid: Pid) -> Self {
         Self {
-            pool,
+            crew,
             node,
             pid,
             ready: Ready::default(),

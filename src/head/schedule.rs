@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::peers::PoolId;
+use super::peers::CrewId;
 use super::ready::Lane;
 use super::tasks::{State, Task, send_run};
 use super::workers::{Backlog, NodeId, Phase, Worker};
@@ -99,30 +99,30 @@ impl Head {
     pub(super) fn schedule(&mut self) {
         self.next_review = None;
         self.advance_actors();
-        for pool in self.pools.keys().copied().collect::<Vec<_>>() {
-            self.tend_drains(pool);
-            self.place_actors(pool);
+        for crew in self.crews.keys().copied().collect::<Vec<_>>() {
+            self.tend_drains(crew);
+            self.place_actors(crew);
             self.advance_actors();
-            self.dispatch(pool);
-            self.recall(pool);
-            self.delete_stale_checkpoints(pool);
+            self.dispatch(crew);
+            self.recall(crew);
+            self.delete_stale_checkpoints(crew);
         }
         self.tend_fleet();
     }
 
-    fn dispatch(&mut self, pool: PoolId) {
+    fn dispatch(&mut self, crew: CrewId) {
         for round in [Round::Near, Round::Far, Round::Ahead] {
-            let (count, mut position, mut passes) = (self.pools[&pool].workers.len(), 0, 0);
-            while passes < count && self.has_ready_tasks(pool) {
-                let worker = self.pools[&pool].workers[position];
+            let (count, mut position, mut passes) = (self.crews[&crew].workers.len(), 0, 0);
+            while passes < count && self.has_ready_tasks(crew) {
+                let worker = self.crews[&crew].workers[position];
                 passes = if self.feed(worker, round) { 0 } else { passes + 1 };
                 position = (position + 1) % count;
             }
         }
     }
 
-    fn has_ready_tasks(&self, pool: PoolId) -> bool {
-        self.pools[&pool].jobs.iter().any(|job| self.jobs[job].progress.ready > 0)
+    fn has_ready_tasks(&self, crew: CrewId) -> bool {
+        self.crews[&crew].jobs.iter().any(|job| self.jobs[job].progress.ready > 0)
     }
 
     /// Gives `worker` a quantum of the least served job's tasks. Returns whether it got any.
@@ -133,15 +133,15 @@ impl Head {
         if !has_room || !worker.takes_tasks() {
             return false;
         }
-        let pool = self.pools.at(worker.pool);
-        let jobs = pool.jobs.iter().map(|driver| (*driver, &self.jobs[driver]));
+        let crew = self.crews.at(worker.crew);
+        let jobs = crew.jobs.iter().map(|driver| (*driver, &self.jobs[driver]));
         let jobs = jobs.filter(|(_, job)| {
             !job.is_congested && job.ready.peek(|lane| worker.suits(lane, round)).is_some()
         });
         let Some((driver, job)) = jobs.min_by_key(|(_, job)| job.service) else { return false };
         // A job earns no credit while it has nothing to run.
-        pool.service = pool.service.max(job.service);
-        let service = pool.service;
+        crew.service = crew.service.max(job.service);
+        let service = crew.service;
 
         let (mut given, mut has_advanced) = (0, false);
         while given < QUANTUM_NANOS {
@@ -176,17 +176,17 @@ impl Head {
         task.state = State::Sent { worker: origin };
         job.progress.enter(task);
 
-        let (pool, function, run) =
-            (job.pool, task.function, task.to_run(id, RunKind::Task(shape)));
+        let (crew, function, run) =
+            (job.crew, task.function, task.to_run(id, RunKind::Task(shape)));
         let bytes = send_run(&self.objects, &mut self.outbox, origin, run, &task.inputs);
-        let cost = self.pools[&pool].cost(function, bytes);
+        let cost = self.crews[&crew].cost(function, bytes);
         worker.assign(id, cost, lane.depth, self.now);
         Some(cost.nanos())
     }
 
     /// Asks for unstarted tasks that would run sooner elsewhere.
-    fn recall(&mut self, pool: PoolId) {
-        let members = &self.pools[&pool].workers;
+    fn recall(&mut self, crew: CrewId) {
+        let members = &self.crews[&crew].workers;
         let (mut takers, mut has_idle, mut has_backlog) = (0, false, false);
         for worker in members.iter().map(|origin| &self.workers[origin]) {
             takers += usize::from(worker.takes_tasks());
@@ -259,14 +259,14 @@ impl Head {
         let worker = &self.workers[&worker];
         self.history.record(driver, &worker.site, function, activity, done.timing, error);
         self.counters.durations.record(done.timing.nanos);
-        if let Some(cost) = self.pools.at(worker.pool).costs.get_mut(function.0 as usize) {
+        if let Some(cost) = self.crews.at(worker.crew).costs.get_mut(function.0 as usize) {
             let latest = done.timing.nanos + bytes;
             *cost = Some(Cost::new(cost.map_or(latest, |cost| (cost.nanos() * 7 + latest) / 8)));
         }
     }
 }
 
-impl super::peers::Pool {
+impl super::peers::Crew {
     /// The expected cost of a call that comes with `bytes`.
     #[inline]
     pub(super) fn cost(&self, function: FunctionId, bytes: u64) -> Cost {

@@ -81,20 +81,20 @@ impl Progress {
 
 impl Head {
     pub(super) fn stats(&self) -> Stats {
-        let mut pools: Vec<_> = self.pools.values().collect();
-        pools.sort_by_key(|pool| (&pool.build.program, &pool.build.digest));
+        let mut crews: Vec<_> = self.crews.values().collect();
+        crews.sort_by_key(|crew| (&crew.build.program, &crew.build.digest));
         let of_jobs = |count: fn(&Progress) -> u64| {
             self.jobs.values().map(|job| count(&job.progress)).sum::<u64>()
         };
         let of_workers =
             |count: fn(&Worker) -> usize| self.workers.values().map(count).sum::<usize>() as u64;
         let workers =
-            pools.iter().flat_map(|pool| &pool.workers).map(|origin| &self.workers[origin]);
+            crews.iter().flat_map(|crew| &crew.workers).map(|origin| &self.workers[origin]);
         Stats {
             tasks_ready: of_jobs(|progress| progress.ready) + of_workers(Worker::queued),
             tasks_waiting: of_jobs(|progress| progress.waiting),
             tasks_running: of_workers(|worker| worker.assigned.len() - worker.queued()),
-            actors_waiting: pools.iter().map(|pool| pool.homeless_actors.len() as u64).sum(),
+            actors_waiting: crews.iter().map(|crew| crew.homeless_actors.len() as u64).sum(),
             tasks_done: self.counters.progress.done,
             tasks_failed: self.counters.progress.failed,
             tasks_retried: self.counters.retried,
@@ -106,10 +106,10 @@ impl Head {
                 .filter(|worker| worker.phase != Phase::Leaving || !worker.is_empty())
                 .map(|worker| self.worker_stats(worker))
                 .collect(),
-            builds: Vec::from_iter(pools.iter().map(|pool| BuildStats {
-                registry: pool.build.digest.clone(),
-                program: pool.build.program.clone(),
-                drivers: pool.jobs.iter().map(|&driver| self.driver_stats(driver)).collect(),
+            builds: Vec::from_iter(crews.iter().map(|crew| BuildStats {
+                registry: crew.build.digest.clone(),
+                program: crew.build.program.clone(),
+                drivers: crew.jobs.iter().map(|&driver| self.driver_stats(driver)).collect(),
             })),
         }
     }
@@ -155,7 +155,7 @@ impl Head {
     /// a worker this is an upper bound, because only the worker knows which tasks have started.
     fn sent_ahead(&self, driver: Origin) -> u64 {
         let is_its = |id| self.tasks.get(id).is_some_and(|task| task.driver == driver);
-        let members = &self.pools[&self.jobs[&driver].pool].workers;
+        let members = &self.crews[&self.jobs[&driver].crew].workers;
         let backed_up = members.iter().map(|it| &self.workers[it]).filter(|it| it.queued() > 0);
         backed_up
             .map(|it| it.assigned.select(|id, _| is_its(id)).len().min(it.queued()) as u64)
@@ -165,24 +165,24 @@ impl Head {
     /// Why no worker can take a driver's work, if that is so.
     fn starvation(&self, driver: Origin) -> Option<String> {
         let job = &self.jobs[&driver];
-        let pool = &self.pools[&job.pool];
+        let crew = &self.crews[&job.crew];
         let actors =
-            pool.homeless_actors.iter().filter(|actor| self.actors[actor].driver == driver).count();
+            crew.homeless_actors.iter().filter(|actor| self.actors[actor].driver == driver).count();
         let work = match (job.progress.ready, actors) {
             (0, 0) => return None,
             (0, actors) => counted(actors, "actor"),
             (tasks, _) => counted(tasks, "task"),
         };
-        let workers = || pool.workers.iter().map(|origin| &self.workers[origin]);
-        let strangers = self.workers.len() - pool.workers.len();
+        let workers = || crew.workers.iter().map(|origin| &self.workers[origin]);
+        let strangers = self.workers.len() - crew.workers.len();
         let why = if workers().any(Worker::is_available) {
             return None;
         } else if workers().any(Worker::is_live) {
             "every worker of this build hosts an actor; start another".into()
-        } else if !pool.workers.is_empty() {
+        } else if !crew.workers.is_empty() {
             "every worker of this build is draining; start another".into()
         } else if strangers > 0 {
-            let (strangers, build) = (counted(strangers, "worker"), &pool.build);
+            let (strangers, build) = (counted(strangers, "worker"), &crew.build);
             format!(
                 "the head has {strangers} of another build, and none of {build}; start one from this binary"
             )

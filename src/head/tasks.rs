@@ -199,7 +199,7 @@ impl Head {
         let task = &self.tasks[id];
         match task.target {
             Target::Checkpoint(_) => "checkpoint",
-            _ => self.pools[&self.jobs[&task.driver].pool].name(task.function),
+            _ => self.crews[&self.jobs[&task.driver].crew].name(task.function),
         }
     }
 

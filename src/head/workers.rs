@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::history::Site;
-use super::peers::PoolId;
+use super::peers::CrewId;
 use super::schedule::Cost;
 use super::{Head, Known};
 use crate::error::{Error, ErrorKind};
@@ -22,7 +22,7 @@ use crate::util::counted;
 pub(super) struct NodeId(u64);
 
 pub(super) struct Worker {
-    pub(super) pool: PoolId,
+    pub(super) crew: CrewId,
     pub(super) site: Rc<Site>,
     pub(super) node: NodeId,
     pub(super) pid: Pid,
@@ -114,7 +114,7 @@ impl std::fmt::Display for Departure {
 
 impl Worker {
     pub(super) fn new(
-        pool: PoolId,
+        crew: CrewId,
         build: &Rc<Build>,
         node: String,
         pid: Pid,
@@ -123,7 +123,7 @@ impl Worker {
         now: Duration,
     ) -> Self {
         Self {
-            pool,
+            crew,
             node: NodeId(FxBuildHasher.hash_one(&node)),
             site: Rc::new(Site { address, node, build: Rc::clone(build) }),
             pid,
@@ -319,11 +319,11 @@ impl Head {
         self.abort(id, error.in_task(self.name_of(id)), true);
     }
 
-    pub(super) fn remove_worker(&mut self, origin: Origin, departure: Departure) -> Option<PoolId> {
+    pub(super) fn remove_worker(&mut self, origin: Origin, departure: Departure) -> Option<CrewId> {
         let worker = self.workers.remove(&origin)?;
-        let pool = self.pools.at(worker.pool);
-        pool.workers.retain(|&other| other != origin);
-        pool.stale_checkpoints.extend(worker.deleting);
+        let crew = self.crews.at(worker.crew);
+        crew.workers.retain(|&other| other != origin);
+        crew.stale_checkpoints.extend(worker.deleting);
         let mut held: Vec<_> = worker.held.keys().copied().collect();
         held.sort_unstable();
         self.lose(held);
@@ -346,7 +346,7 @@ impl Head {
         if let Some(actor) = worker.actor {
             self.host_died(actor, departure, &how);
         }
-        Some(worker.pool)
+        Some(worker.crew)
     }
 
     /// Nobody knows which of a dead worker's tasks had started, so each is charged an attempt.

@@ -18,7 +18,7 @@ use self::pool::Pool;
 pub(crate) use self::pool::STACK_BYTES;
 pub(crate) use self::start::{is_this_process, serve_cluster, serve_local};
 use crate::checkpoint::Checkpoints;
-use crate::client::{Host, IdSource, Session};
+use crate::client::{Home, IdSource, Session};
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::metrics::Page;
@@ -57,7 +57,7 @@ impl Clock {
     }
 }
 
-impl Host for Worker {
+impl Home for Worker {
     #[inline]
     fn obey(self: Arc<Self>, order: WorkerOrder) {
         match order {

@@ -201,7 +201,7 @@ impl<'a> Recruit<'a> {
         // The first slot is this thread, whose heap alone can keep very large blocks warm.
         let first_slot = worker.pool.state().enlist();
         worker.staff(&mut worker.pool.state())?;
-        worker.session.set_host(worker.clone());
+        worker.session.set_home(worker.clone());
         worker.session.uplink.start(worker.session.clone(), NAP)?;
         let _ = worker.setup.set(run_setups());
         worker.work(first_slot);

@@ -135,7 +135,7 @@ fn objects_are_flat_under_the_prefix_and_signed_with_the_session() {
 }
 
 #[test]
-fn f10_what_passes_is_retried() {
+fn what_passes_is_retried() {
     let mock = Mock::start();
     let faults = [
         Fault::Refuse(500, "InternalError"),
@@ -150,7 +150,7 @@ fn f10_what_passes_is_retried() {
 }
 
 #[test]
-fn f10_the_rest_is_a_clear_error_and_the_last_good_checkpoint_stays() {
+fn the_rest_is_a_clear_error_and_the_last_good_checkpoint_stays() {
     let mock = Mock::start();
     mock.checkpoints.write(&LABEL, b"good").unwrap();
     mock.requests.recv().unwrap();
@@ -173,7 +173,7 @@ fn f10_the_rest_is_a_clear_error_and_the_last_good_checkpoint_stays() {
 }
 
 #[test]
-fn f10_a_large_state_may_be_slow_and_hears_why_it_is_refused() {
+fn a_large_state_may_be_slow_and_hears_why_it_is_refused() {
     let mock = Mock::start();
     let state = vec![7; LARGE_BYTES];
     let write = |s3: &Checkpoints| s3.write(&LABEL, &state);

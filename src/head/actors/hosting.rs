@@ -6,7 +6,7 @@ use super::log::{Entry, Fate, Log};
 use super::snapshots::{Save, Travelling};
 use super::{Actor, nothing};
 use crate::error::{Error, ErrorKind};
-use crate::head::peers::PoolId;
+use crate::head::peers::CrewId;
 use crate::head::schedule::{Cost, WINDOW_NANOS};
 use crate::head::tasks::send_run;
 use crate::head::workers::Departure;
@@ -64,13 +64,13 @@ impl Host {
 impl Head {
     /// Gives free workers to actors. On a cluster, an actor that finds none reserves one, so that
     /// a flood of tasks cannot starve it. In local mode one is being forked for it.
-    pub(in crate::head) fn place_actors(&mut self, id: PoolId) {
-        let (pool, is_local) = (self.pools.at(id), self.fleet.is_some());
-        if pool.homeless_actors.is_empty() && !std::mem::take(&mut pool.has_reservations) {
+    pub(in crate::head) fn place_actors(&mut self, id: CrewId) {
+        let (crew, is_local) = (self.crews.at(id), self.fleet.is_some());
+        if crew.homeless_actors.is_empty() && !std::mem::take(&mut crew.has_reservations) {
             return;
         }
-        pool.workers.iter().for_each(|&origin| self.workers.at(origin).is_reserved = false);
-        let mut workers: Vec<_> = pool
+        crew.workers.iter().for_each(|&origin| self.workers.at(origin).is_reserved = false);
+        let mut workers: Vec<_> = crew
             .workers
             .iter()
             .copied()
@@ -80,21 +80,21 @@ impl Head {
             let worker = &self.workers[origin];
             (worker.active(), worker.waiter_count, worker.held_bytes)
         });
-        for (actor, origin) in pool.homeless_actors.clone().into_iter().zip(workers) {
+        for (actor, origin) in crew.homeless_actors.clone().into_iter().zip(workers) {
             // On a cluster, tasks that only wait may stay: they may be waiting for this actor.
             let worker = self.workers.at(origin);
             if worker.active() == 0 && (!is_local || worker.waiter_count == 0) {
                 self.host(actor, origin);
             } else if !is_local {
                 worker.is_reserved = true;
-                self.pools.at(id).has_reservations = true;
+                self.crews.at(id).has_reservations = true;
             }
         }
     }
 
     fn host(&mut self, origin: Origin, worker: Origin) {
         let actor = self.actors.at(origin);
-        self.pools.at(actor.pool).homeless_actors.retain(|&other| other != origin);
+        self.crews.at(actor.crew).homeless_actors.retain(|&other| other != origin);
         self.workers.at(worker).actor = Some(origin);
         actor.host = Some(Host {
             worker,
@@ -200,7 +200,7 @@ impl Head {
                 let run =
                     Run { id, kind, function, arguments, inputs: Vec::new(), options, driver };
                 let bytes = send_run(&self.objects, &mut self.outbox, host.worker, run, inputs);
-                let cost = self.pools[&actor.pool].cost(function, bytes);
+                let cost = self.crews[&actor.crew].cost(function, bytes);
                 host.in_flight.push_back(Sent::Call { id, position, cost });
                 host.load += cost.nanos();
                 host.unsaved_calls += u64::from(matches!(target, Target::Method(_)));
@@ -298,7 +298,7 @@ impl Head {
             let why = actor.death(why);
             return self.end_actor(origin, why);
         }
-        self.pools.at(actor.pool).homeless_actors.push(origin);
+        self.crews.at(actor.crew).homeless_actors.push(origin);
         self.hold_for_replay(origin);
         self.stir(origin);
     }
@@ -321,7 +321,7 @@ impl Head {
             // Any other worker might delete the file before this one writes it.
             unreported.for_each(|checkpoint| self.delete_checkpoint(host.worker, checkpoint));
         } else {
-            self.pools.at(actor.pool).stale_checkpoints.extend(unreported);
+            self.crews.at(actor.crew).stale_checkpoints.extend(unreported);
         }
         if let Some(travelling) = host.travelling {
             self.unpin(travelling.snapshot.id);

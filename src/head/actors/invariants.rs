@@ -17,7 +17,7 @@ impl Head {
             pinned.extend(host.travelling.iter().map(|travelling| travelling.snapshot.id));
             assert_eq!(self.workers[&host.worker].actor, Some(origin));
             assert!((log.start()..=log.end()).contains(&host.next), "{origin} has left its log");
-            assert!(!self.pools[&actor.pool].homeless_actors.contains(&origin));
+            assert!(!self.crews[&actor.crew].homeless_actors.contains(&origin));
         }
         pinned
     }

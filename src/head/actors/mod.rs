@@ -22,7 +22,7 @@ use self::hosting::Host;
 use self::log::{Entry, Log};
 use self::replay::Submissions;
 use super::fleet::MAX_LOCAL_ACTORS;
-use super::peers::PoolId;
+use super::peers::CrewId;
 use super::tasks::{State, Task};
 use super::{Head, Known};
 use crate::error::{Error, ErrorKind};
@@ -34,7 +34,7 @@ type Caller = (Origin, Option<Id>);
 
 pub(super) struct Actor {
     pub(super) driver: Origin,
-    pool: PoolId,
+    crew: CrewId,
     pub(super) type_name: String,
     constructor: FunctionId,
     checkpoint_every: Option<NonZeroU64>,
@@ -88,7 +88,7 @@ impl Head {
             self.create_actor(origin, id, checkpoint_every);
         }
         let (task, job) = (&self.tasks[id], &self.jobs[&self.tasks[id].driver]);
-        let Some(actor) = self.actors.get_mut(&origin).filter(|actor| actor.pool == job.pool)
+        let Some(actor) = self.actors.get_mut(&origin).filter(|actor| actor.crew == job.crew)
         else {
             let gone =
                 || Error::new(ErrorKind::ActorDied, "the actor was killed, or its driver has left");
@@ -134,7 +134,7 @@ impl Head {
         }
         let actor = Actor {
             driver: task.driver,
-            pool: job.pool,
+            crew: job.crew,
             type_name,
             constructor: task.function,
             checkpoint_every,
@@ -159,7 +159,7 @@ impl Head {
         let (task, Some(actor)) = (&self.tasks[id], self.actors.get(&origin)) else { return };
         match task.target {
             // Only now, lest the actor take the worker that its inputs need.
-            Target::Constructor { .. } => self.pools.at(actor.pool).homeless_actors.push(origin),
+            Target::Constructor { .. } => self.crews.at(actor.crew).homeless_actors.push(origin),
             _ if actor.lanes.is_empty() => {}
             _ => self.advance_lane(origin, caller(id, task)),
         }
@@ -231,9 +231,9 @@ impl Head {
     fn end_actor(&mut self, origin: Origin, why: Error) {
         self.leave_host(origin);
         let mut actor = self.actors.remove(&origin).expect("a living actor");
-        let pool = self.pools.at(actor.pool);
-        pool.homeless_actors.retain(|&other| other != origin);
-        pool.stale_checkpoints.extend(actor.checkpoint.map(|serial| (origin, serial)));
+        let crew = self.crews.at(actor.crew);
+        crew.homeless_actors.retain(|&other| other != origin);
+        crew.stale_checkpoints.extend(actor.checkpoint.map(|serial| (origin, serial)));
 
         let waiting = actor.lanes.values().flatten().copied();
         let unanswered = actor.log.iter().map(|entry| entry.id).chain(waiting);

@@ -8,7 +8,7 @@ use super::hosting::{Host, Sent};
 use super::log::{Entry, Fate};
 use crate::codec::{self, Data};
 use crate::error::{Error, Result};
-use crate::head::peers::PoolId;
+use crate::head::peers::CrewId;
 use crate::head::workers::Phase;
 use crate::head::{Head, Known};
 use crate::id::{Id, Origin};
@@ -146,14 +146,14 @@ impl Head {
     fn secure(&mut self, origin: Origin, new: Travelling) {
         let (id, state) = (new.snapshot.id, new.snapshot.state.clone());
         let actor = self.actors.at(origin);
-        let (driver, pool) = (actor.driver, actor.pool);
+        let (driver, crew) = (actor.driver, actor.crew);
         if let Some(overtaken) = actor.host.as_mut().expect("it answered").travelling.take() {
             self.unpin(overtaken.snapshot.id);
         }
         let Some(state) = state else {
             self.counters.checkpoints += 1;
             let old = self.actors.at(origin).checkpoint.replace(id.serial);
-            self.pools.at(pool).stale_checkpoints.extend(old.map(|serial| (origin, serial)));
+            self.crews.at(crew).stale_checkpoints.extend(old.map(|serial| (origin, serial)));
             return self.commit(origin, new);
         };
         self.insert_object(id, Ok(state.clone()), false);
@@ -246,15 +246,15 @@ impl Head {
         }
     }
 
-    pub(in crate::head) fn delete_stale_checkpoints(&mut self, pool: PoolId) {
-        let pool = self.pools.at(pool);
-        if pool.stale_checkpoints.is_empty() {
+    pub(in crate::head) fn delete_stale_checkpoints(&mut self, crew: CrewId) {
+        let crew = self.crews.at(crew);
+        if crew.stale_checkpoints.is_empty() {
             return;
         }
         // A draining worker finishes such errands before it exits.
         let is_there = |origin: &&Origin| self.workers[origin].phase != Phase::Leaving;
-        if let Some(&worker) = pool.workers.iter().find(is_there) {
-            for checkpoint in std::mem::take(&mut pool.stale_checkpoints) {
+        if let Some(&worker) = crew.workers.iter().find(is_there) {
+            for checkpoint in std::mem::take(&mut crew.stale_checkpoints) {
                 self.delete_checkpoint(worker, checkpoint);
             }
         }

@@ -115,7 +115,7 @@ impl Head {
     }
 
     pub(super) fn means_to_delete(&self, checkpoint: &(Origin, u64)) -> bool {
-        self.pools.values().any(|pool| pool.stale_checkpoints.contains(checkpoint))
+        self.crews.values().any(|crew| crew.stale_checkpoints.contains(checkpoint))
             || self.workers.values().any(|worker| worker.deleting.contains(checkpoint))
     }
 
@@ -135,8 +135,8 @@ impl Head {
             ("assignments", workers(|worker| worker.assigned.len() > 0)),
             ("deletions", workers(|worker| !worker.deleting.is_empty())),
             ("unavailable workers", workers(|worker| !worker.is_available() || worker.is_reserved)),
-            ("homeless actors", self.pools.values().any(|pool| !pool.homeless_actors.is_empty())),
-            ("checkpoints", self.pools.values().any(|pool| !pool.stale_checkpoints.is_empty())),
+            ("homeless actors", self.crews.values().any(|crew| !crew.homeless_actors.is_empty())),
+            ("checkpoints", self.crews.values().any(|crew| !crew.stale_checkpoints.is_empty())),
         ];
         tables.into_iter().find_map(|(name, remains)| remains.then_some(name))
     }

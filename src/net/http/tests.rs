@@ -87,7 +87,7 @@ fn a_server_that_stops_accepting_is_replaced() {
 }
 
 #[test]
-fn n2_silent_clients_cost_little_and_block_no_scrape() {
+fn silent_clients_cost_little_and_block_no_scrape() {
     if !is_alone() {
         return;
     }
@@ -105,7 +105,7 @@ fn n2_silent_clients_cost_little_and_block_no_scrape() {
 }
 
 #[test]
-fn n2_an_endless_header_is_cut_off() {
+fn an_endless_header_is_cut_off() {
     let address = start();
     let mut client = TcpStream::connect(address).unwrap();
     client.write_all(b"GET /metrics HTTP/1.1\r\nCookie: ").unwrap();
@@ -115,7 +115,7 @@ fn n2_an_endless_header_is_cut_off() {
 }
 
 #[test]
-fn n2_scrapes_work_again_after_descriptors_ran_out() {
+fn scrapes_work_again_after_descriptors_ran_out() {
     if !is_alone() {
         return;
     }
