@@ -137,7 +137,7 @@ fn credentials(value: impl Fn(&str) -> Option<String>) -> Option<Result<Credenti
 /// The value of `name`, in any letter case, under `[profile]` in a credentials file.
 fn entry(file: &str, profile: &str, name: &str) -> Option<String> {
     let section = |line: &str| Some(line.strip_prefix('[')?.split_once(']')?.0.trim() == profile);
-    (file.lines().map(str::trim))
+    (file.trim_start_matches('\u{feff}').lines().map(str::trim))
         .skip_while(|line| section(line) != Some(true))
         .take_while(|line| section(line) != Some(false))
         .filter_map(|line| line.split_once('='))
@@ -171,7 +171,7 @@ pub(super) mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let write = |token: &str| {
             let text = format!(
-                "[default]\naws_access_key_id=other\naws_secret_access_key=other\n\
+                "\u{feff}[default]\naws_access_key_id=other\naws_secret_access_key=other\n\
                  [ work ] # note\r\n# aws_access_key_id = old\nAWS_ACCESS_KEY_ID = key\r\n\
                  aws_secret_access_key = secret # note\naws_session_token = {token}\n\
                  [last]\naws_session_token = other"
