@@ -204,7 +204,7 @@ fn a_value_of_over_4_gib_travels_while_small_tasks_flow() {
 #[dista::task]
 fn footprint(_batch: RecordBatch) -> usize {
     let is_store = |file: &PathBuf| {
-        fs::read_link(file).is_ok_and(|target| target.to_string_lossy().contains(".store"))
+        fs::read_link(file).is_ok_and(|target| target.to_string_lossy().ends_with("(deleted)"))
     };
     let files = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
     let stored: usize = files.filter(is_store).map(|file| occupied_bytes(&file)).sum();

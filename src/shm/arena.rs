@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use memmap2::{Advice, MmapRaw};
 use nix::fcntl::{FallocateFlags, fallocate, posix_fallocate};
+use nix::libc::O_TMPFILE;
 
 use super::copy::copy;
 use super::ranges::{Range, Ranges};
@@ -49,12 +50,20 @@ struct Space {
     has_janitor: bool,
 }
 
+fn unnamed_file(folder: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600);
+    options.clone().custom_flags(O_TMPFILE).open(folder).or_else(|_| {
+        // NFS, for one, has no such files. There a kill at this moment leaves an empty one behind.
+        let path = folder.join(format!("dista-{}.store", Origin::random()));
+        let file = options.create_new(true).open(&path)?;
+        fs::remove_file(path).map(|()| file)
+    })
+}
+
 impl Arena {
     pub(super) fn create(folder: &Path, tier: Tier, budget: u64) -> io::Result<Arc<Self>> {
-        let path = folder.join(format!("dista-{}.store", Origin::random()));
-        let file =
-            OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
-        fs::remove_file(path)?;
+        let file = unnamed_file(folder)?;
         let (span, whole) = match tier {
             Tier::Disk => (budget, None),
             Tier::Memory => {
