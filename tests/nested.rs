@@ -4,9 +4,10 @@ mod common;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use common::samples::{held, until_cancelled};
-use common::{Cluster, Gate, Scratch, assert_fails, local, send_signal, until};
+use common::{Cluster, Gate, PATIENCE, Scratch, Tally, assert_fails, local, send_signal, until};
 use dista::{Client, ErrorKind, Result, Runtime};
 use nix::sys::signal::Signal;
 
@@ -92,7 +93,7 @@ fn crowd(client: &Client, has_child: bool) -> Result<usize> {
     static RUNNING: AtomicUsize = AtomicUsize::new(0);
     let work = || {
         let running = RUNNING.fetch_add(1, SeqCst) + 1;
-        std::thread::sleep(std::time::Duration::from_micros(200));
+        std::thread::sleep(Duration::from_micros(200));
         RUNNING.fetch_sub(1, SeqCst);
         running
     };
@@ -120,6 +121,64 @@ fn a_task_may_hold_a_lock_while_it_waits() {
     let rt = local(1);
     let tasks: Vec<_> = (0..3).map(|x| wait_under_lock::remote(&rt, x)).collect();
     assert_eq!(rt.get_all(&tasks), Ok(vec![0, 2, 4]));
+}
+
+struct Porter;
+
+#[dista::actor]
+impl Porter {
+    fn new() -> Self {
+        Self
+    }
+
+    fn pass(&self, gate: Gate) -> u64 {
+        gate.pass();
+        1
+    }
+}
+
+/// Its child cannot start before the gate opens, so the next task gets the slot first.
+#[dista::task]
+fn wait_long_under_lock(
+    client: &Client,
+    porter: PorterHandle,
+    gate: Gate,
+    starts: Tally,
+) -> Result<u64> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    starts.mark();
+    let _held = LOCK.lock().unwrap();
+    client.get(&double::remote(client, porter.pass(client, gate)))
+}
+
+#[test]
+fn a_task_that_is_blocked_on_a_waiters_lock_makes_way_for_its_child() {
+    for retries in [0, 3] {
+        let (rt, scratch) = (local(1), Scratch::new());
+        let (porter, gate, starts) =
+            (PorterHandle::new(&rt), scratch.gate("gate"), scratch.tally("n"));
+        let submit =
+            || wait_long_under_lock::remote(&rt.with_retries(retries), porter, &gate, &starts);
+        let tasks = [submit(), submit()];
+        until("the second has the slot", || starts.count() == 2);
+        gate.open();
+        tasks.iter().for_each(|task| assert_eq!(rt.get_timeout(task, PATIENCE), Ok(2)));
+    }
+}
+
+#[test]
+fn a_task_that_is_at_work_keeps_its_slot_from_a_waiters_child() {
+    let (rt, scratch) = (local(1), Scratch::new());
+    let (porter, [gate, work]) =
+        (PorterHandle::new(&rt), ["a", "b"].map(|name| scratch.gate(name)));
+    let waiter = wait_long_under_lock::remote(&rt, porter, &gate, scratch.tally("n"));
+    gate.await_arrival(1);
+    held::remote(&rt, &work);
+    work.await_arrival(1);
+    gate.open();
+    assert_fails(rt.get_timeout(&waiter, Duration::from_secs(3)), ErrorKind::TimedOut, "");
+    work.open();
+    assert_eq!(rt.get(&waiter), Ok(2));
 }
 
 #[dista::task]

@@ -6,6 +6,7 @@
 //! loop that connects it to sockets.
 
 mod actors;
+mod blocked;
 mod drain;
 mod fleet;
 mod history;
@@ -176,6 +177,7 @@ impl Head {
         if self.now >= self.next_sweep {
             self.next_sweep = self.now + SWEEP_INTERVAL;
             self.hint();
+            self.unblock_slots();
         }
         self.schedule();
         self.next_beat.min(self.next_sweep).min(self.next_review.unwrap_or(Duration::MAX))

@@ -61,7 +61,7 @@ impl Worker {
         self.is_available() && !self.is_reserved && self.exclusive.is_none()
     }
 
-    fn has_free_slot(&self) -> bool {
+    pub(super) fn has_free_slot(&self) -> bool {
         self.active() < self.slots
     }
 

@@ -131,6 +131,8 @@ pub(crate) enum WorkerOrder {
         call: Id,
         evict: bool,
     },
+    /// This task loses its slot, and runs on, if it has not moved since the last such order.
+    MakeWay(Id),
     Host(Box<Hosting>),
     /// Save the actor's state once the calls sent so far have run.
     Save {

@@ -4,6 +4,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::Worker;
+use super::cpu_clock::CpuClock;
 use super::pool::{Pool, State};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
@@ -23,6 +24,9 @@ pub(super) struct Call {
     waits: u32,
     is_cancelled: bool,
     alarm: Option<(Instant, Alarm)>,
+    clock: CpuClock,
+    /// What that showed when the call was last asked to make way.
+    cpu_time: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,7 +67,9 @@ impl Worker {
             self.session.uplink.nudge();
         }
         let alarm = deadline.map(|deadline| (deadline, Alarm::Overdue));
-        state.calls.insert(run.id, Call { seat, waits: 0, is_cancelled: false, alarm });
+        let (clock, cpu_time) = (CpuClock::of_this_thread(), None);
+        let call = Call { seat, waits: 0, is_cancelled: false, alarm, clock, cpu_time };
+        state.calls.insert(run.id, call);
     }
 
     /// Frees a call's seat. Returns whether it still had one, which an evicted call has not.
@@ -119,6 +125,18 @@ impl Worker {
         let on = on.filter(|_| call.waits == 1);
         self.session.uplink.send_soon(&ToHead::Worker(WorkerReport::Waiting { call: id, on }));
         Ok(())
+    }
+
+    /// A task that is blocked counts as waiting from now on, for nothing will say when it goes on.
+    pub(super) fn make_way(self: &Arc<Self>, id: Id) {
+        let is_blocked = self.pool.state().calls.get_mut(&id).is_some_and(|call| {
+            let before = std::mem::replace(&mut call.cpu_time, call.clock.read());
+            call.seat == Seat::Slot && before == call.cpu_time
+        });
+        if is_blocked {
+            // Past the limit on waiters it keeps its slot.
+            let _ = self.give_up_slot(id, None);
+        }
     }
 
     pub(super) fn retake_slot(&self, id: Id) {

@@ -2,6 +2,7 @@
 
 mod actor;
 mod calls;
+mod cpu_clock;
 mod execute;
 mod heap;
 mod life;
@@ -73,6 +74,7 @@ impl Home for Worker {
             WorkerOrder::Inputs(inputs) => lock(&self.early_inputs).extend(inputs),
             WorkerOrder::Recall(count) => self.recall(count as usize),
             WorkerOrder::Abandon { call, evict } => self.abandon(call, evict),
+            WorkerOrder::MakeWay(task) => self.make_way(task),
             WorkerOrder::Host(hosting) => self.host(*hosting),
             WorkerOrder::Save { id, must_persist } => self.post(Step::Save { id, must_persist }),
             WorkerOrder::Unhost => self.unhost(),

@@ -124,6 +124,8 @@ impl Worker {
                 session.send(env, WorkerReport::Recalled(ids));
             }
             WorkerOrder::Abandon { call, evict } => self.abandon(env, session, call, evict),
+            // No script takes a lock.
+            WorkerOrder::MakeWay(_) => {}
             WorkerOrder::Host(hosting) => {
                 assert!(self.actor.replace(Hosted::new(*hosting)).is_none(), "two actors");
             }
