@@ -12,6 +12,8 @@ use crate::util::uninterrupted;
 
 /// Lets a burst of inline values leave in one write. The kernel may grant less.
 const UNIX_SEND_BUFFER_BYTES: usize = 4 << 20;
+/// For a long stream. The kernel then reuses a few warm pages, where a larger buffer takes cold ones.
+const UNIX_STREAM_BUFFER_BYTES: usize = 128 << 10;
 
 /// A connected socket.
 #[derive(Debug)]
@@ -40,6 +42,12 @@ impl Stream {
     pub(crate) fn unix(socket: UnixStream) -> io::Result<Self> {
         socket::setsockopt(&socket, sockopt::SndBuf, &UNIX_SEND_BUFFER_BYTES)?;
         Ok(Self::Unix(socket))
+    }
+
+    /// Prepares it to carry large values. TCP sizes its own buffers.
+    pub(crate) fn expect_bulk(&self) -> io::Result<()> {
+        let Self::Unix(socket) = self else { return Ok(()) };
+        Ok(socket::setsockopt(socket, sockopt::SndBuf, &UNIX_STREAM_BUFFER_BYTES)?)
     }
 
     pub(crate) fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {

@@ -69,6 +69,7 @@ impl Exchange {
     }
 
     fn answer_requests(&self, stream: &Stream, leases: &mut Leases) -> Result<()> {
+        stream.expect_bulk()?;
         stream.set_read_timeout(None)?;
         stream.set_write_timeout(Some(self.uplink.keepalive() * 3))?;
         let mut requests = BufReader::new(stream);
