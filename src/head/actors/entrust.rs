@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::head::Head;
 use crate::head::objects::Object;
 use crate::id::{Id, Origin};
-use crate::protocol::{Answer, FromHead, HolderOrder, Ticket};
+use crate::protocol::{Answer, FromHead, HolderOrder, Stored, Ticket};
 
 /// A method that waits for a value to reach the driver.
 pub(in crate::head) struct Entrusting {
@@ -28,11 +28,15 @@ impl Head {
                 let is_queued = self.adopters.contains_key(&id);
                 self.entrusting.insert(id, Entrusting { host, ticket, is_queued });
                 if !is_queued {
-                    self.adopters.insert(id, driver);
-                    self.outbox.send(driver, HolderOrder::Adopt(vec![(id, stored)]));
+                    self.move_to_driver(driver, id, stored);
                 }
             }
         }
+    }
+
+    pub(super) fn move_to_driver(&mut self, driver: Origin, id: Id, stored: Stored) {
+        self.adopters.insert(id, driver);
+        self.outbox.send(driver, HolderOrder::Adopt(vec![(id, stored)]));
     }
 
     /// Nobody is copying `id` any more. `outcome` is an error if an attempt has failed.

@@ -218,7 +218,7 @@ impl Head {
     #[inline]
     pub(in crate::head) fn link_of_owner(&mut self, id: Id, len: u64) -> Option<Origin> {
         let Some(actor) = self.actors.get_mut(&id.origin) else { return Some(id.origin) };
-        // A value that only moves has been counted.
+        // A result counts when it first settles, and not when it moves.
         actor.log.bytes += if self.objects[id].outcome().is_none() { len } else { 0 };
         // A host that has yet to repeat the call is told when it does.
         actor.host.as_ref().filter(|host| id.serial < host.next_serial).map(|host| host.worker)

@@ -12,7 +12,7 @@ use crate::head::peers::CrewId;
 use crate::head::workers::Phase;
 use crate::head::{Head, Known};
 use crate::id::{Id, Origin};
-use crate::protocol::{Ending, FromHead, HolderOrder, Saved, Snapshot, Value, WorkerOrder};
+use crate::protocol::{Ending, FromHead, Saved, Snapshot, Value, WorkerOrder};
 
 /// A log is worth a snapshot at this size, or at the size of the state if that is more.
 const SAVE_AT_BYTES: u64 = 16 << 20;
@@ -161,8 +161,7 @@ impl Head {
         match state {
             Value::Inline(_) => self.commit(origin, new),
             Value::Stored(stored) => {
-                self.adopters.insert(id, driver);
-                self.outbox.send(driver, HolderOrder::Adopt(vec![(id, *stored)]));
+                self.move_to_driver(driver, id, *stored);
                 self.actors.at(origin).host.as_mut().expect("it answered").travelling = Some(new);
             }
         }
