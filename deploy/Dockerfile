@@ -2,7 +2,7 @@
 #
 #   docker build -f deploy/Dockerfile -t dista .
 
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 ARG EXAMPLE=actors
 WORKDIR /src
 COPY . .

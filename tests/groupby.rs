@@ -7,7 +7,7 @@ mod common;
 use std::fs::File;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow_array::{Array, ArrayRef, Int64Array, RecordBatch, StringArray, UInt64Array};
 use arrow_schema::{DataType, DataType::*, TimeUnit};
@@ -16,11 +16,28 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
+/// Only cargo knows where it keeps an example, so it is asked.
+static EXAMPLE: LazyLock<PathBuf> = LazyLock::new(|| {
+    // Build scripts watch the variables that cargo sets for a test, and would all run again.
+    let is_inherited = |name: &str| {
+        !["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].iter().any(|prefix| name.starts_with(prefix))
+    };
+    let build = Command::new(env!("CARGO"))
+        .env_clear()
+        .envs(std::env::vars().filter(|(name, _)| is_inherited(name)))
+        .args(["build", "--quiet", "--example", "groupby", "--message-format", "json"])
+        .stderr(Stdio::inherit())
+        .output()
+        .unwrap();
+    let messages = serde_json::Deserializer::from_slice(&build.stdout).into_iter();
+    messages
+        .map(Result::<serde_json::Value, _>::unwrap)
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .expect("cargo builds the example")
+});
+
 fn groupby() -> Command {
-    let test = std::env::current_exe().unwrap();
-    let example = test.ancestors().nth(2).unwrap().join("examples/groupby");
-    assert!(example.exists(), "run all of `cargo test`, or `cargo build --examples` first");
-    Command::new(example)
+    Command::new(&*EXAMPLE)
 }
 
 /// A file with the columns `k` and `v`, in row groups of two.

@@ -12,7 +12,6 @@ fn the_macros_refuse_what_cannot_work_and_say_what_does() {
 }
 
 #[test]
-#[ignore = "needs Rust 1.95, whose notes stand around our messages"]
 fn a_wrong_type_is_explained_in_our_words() {
     TestCases::new().compile_fail("tests/misuse/types.rs");
 }

@@ -27,7 +27,7 @@ impl Chores {
         let wanted = MAX_THREADS.min(self.unfinished.fetch_add(1, SeqCst) + 1);
         self.queue.0.send(Box::new(chore)).expect("we keep a receiver");
         let grow = |threads| (threads < wanted).then_some(threads + 1);
-        if self.threads.fetch_update(SeqCst, SeqCst, grow).is_ok() {
+        if self.threads.try_update(SeqCst, SeqCst, grow).is_ok() {
             let (chores, unfinished) = (self.queue.1.clone(), Arc::clone(&self.unfinished));
             let work = move || {
                 for chore in chores {
