@@ -19,7 +19,10 @@ struct Model {
 #[dista::actor]
 impl Model {
     fn new() -> Self {
-        Self { weights: Vector::default(), updates: 0 }
+        Self {
+            weights: Vector::default(),
+            updates: 0,
+        }
     }
 
     /// Takes a step downhill, and returns the new weights.
@@ -43,8 +46,9 @@ impl Model {
 #[dista::task]
 fn train(client: &Client, model: ModelHandle, shard: u64, steps: u32) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(shard);
-    let samples: Vec<Vector> =
-        (0..100).map(|_| std::array::from_fn(|_| 2.0 * random.f64() - 1.0)).collect();
+    let samples: Vec<Vector> = (0..100)
+        .map(|_| std::array::from_fn(|_| 2.0 * random.f64() - 1.0))
+        .collect();
     let mut weights = client.get(&model.weights(client))?;
     for _ in 0..steps {
         weights = client.get(&model.update(client, gradient(&weights, &samples)))?;
@@ -56,7 +60,10 @@ fn train(client: &Client, model: ModelHandle, shard: u64, steps: u32) -> Result<
 fn gradient(weights: &Vector, samples: &[Vector]) -> Vector {
     let error = |sample: &Vector| dot(weights, sample) - dot(&TRUTH, sample);
     std::array::from_fn(|axis| {
-        samples.iter().map(|sample| error(sample) * sample[axis]).sum::<f64>()
+        samples
+            .iter()
+            .map(|sample| error(sample) * sample[axis])
+            .sum::<f64>()
             / samples.len() as f64
     })
 }
@@ -68,7 +75,9 @@ fn dot(a: &Vector, b: &Vector) -> f64 {
 fn main() -> Result<()> {
     let rt = Runtime::start()?;
     let model = ModelHandle::new(&rt.with_checkpoint_every(100));
-    let trainers: Vec<_> = (0..4u64).map(|shard| train::remote(&rt, model, shard, 100)).collect();
+    let trainers: Vec<_> = (0..4u64)
+        .map(|shard| train::remote(&rt, model, shard, 100))
+        .collect();
     rt.get_all(&trainers)?;
 
     let (weights, updates) = (rt.get(&model.weights(&rt))?, rt.get(&model.updates(&rt))?);

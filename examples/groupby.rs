@@ -7,7 +7,10 @@
 //! cargo run --example groupby -- flights.parquet --by carrier --sum arr_delay
 //! ```
 
-#![allow(missing_docs, reason = "it is public only so that the benchmarks can time it")]
+#![allow(
+    missing_docs,
+    reason = "it is public only so that the benchmarks can time it"
+)]
 
 use std::fs::{self, File};
 use std::hash::BuildHasher;
@@ -63,14 +66,24 @@ pub fn shuffle(rt: &dista::Client, query: &Query) -> Result<Vec<RecordBatch>> {
     if row_groups == 0 {
         return Ok(Vec::new());
     }
-    let maps: Vec<_> =
-        (0..row_groups).map(|row_group| map::remote_many(rt, query, row_group, REDUCERS)).collect();
+    let maps: Vec<_> = (0..row_groups)
+        .map(|row_group| map::remote_many(rt, query, row_group, REDUCERS))
+        .collect();
     let totals: Vec<_> = (0..REDUCERS)
-        .map(|part| reduce::remote(rt, maps.iter().map(|parts| &parts[part]).collect::<Vec<_>>()))
+        .map(|part| {
+            reduce::remote(
+                rt,
+                maps.iter().map(|parts| &parts[part]).collect::<Vec<_>>(),
+            )
+        })
         .collect();
 
     // This also drops our refs, so that each part is freed once its reducer has run.
-    for (done, parts) in maps.into_iter().enumerate().filter(|_| io::stderr().is_terminal()) {
+    for (done, parts) in maps
+        .into_iter()
+        .enumerate()
+        .filter(|_| io::stderr().is_terminal())
+    {
         eprint!("{done} of {row_groups} row groups\r");
         rt.wait(&parts, 1, None);
         eprint!("\x1b[K");
@@ -81,7 +94,9 @@ pub fn shuffle(rt: &dista::Client, query: &Query) -> Result<Vec<RecordBatch>> {
 #[dista::task]
 pub fn map(query: Query, row_group: usize) -> Result<Vec<RecordBatch>> {
     let batch = query.read(row_group)?;
-    let [keys, values] = query.columns(&batch.schema())?.map(|index| batch.column(index));
+    let [keys, values] = query
+        .columns(&batch.schema())?
+        .map(|index| batch.column(index));
     let ones = Int64Array::from_value(1, batch.num_rows());
     let totals = group(&in_utc(keys)?, &ones, &widen(values)?)?;
 
@@ -90,7 +105,10 @@ pub fn map(query: Query, row_group: usize) -> Result<Vec<RecordBatch>> {
     for (row, key) in (0..).zip(&comparable(totals.column(0))?) {
         dealt[(FxBuildHasher.hash_one(key) >> 32) as usize % REDUCERS].push(row);
     }
-    dealt.into_iter().map(|rows| Ok(take_record_batch(&totals, &Int64Array::from(rows))?)).collect()
+    dealt
+        .into_iter()
+        .map(|rows| Ok(take_record_batch(&totals, &Int64Array::from(rows))?))
+        .collect()
 }
 
 #[dista::task]
@@ -119,7 +137,11 @@ fn group(keys: &ArrayRef, rows: &Int64Array, values: &ArrayRef) -> Result<Record
     };
     let rows = Arc::new(sum::<Int64Type>(rows, &groups, firsts.len())?);
     let keys = take(keys, &Int64Array::from(firsts), None)?;
-    let columns = [("key", keys, true), ("rows", rows, false), ("sum", sums, true)];
+    let columns = [
+        ("key", keys, true),
+        ("rows", rows, false),
+        ("sum", sums, true),
+    ];
     Ok(RecordBatch::try_from_iter_with_nullable(columns)?)
 }
 
@@ -155,8 +177,13 @@ fn widen(values: &ArrayRef) -> Result<ArrayRef> {
 
 /// Printing a time in a named zone would need a database of zones.
 fn in_utc(keys: &ArrayRef) -> Result<ArrayRef> {
-    let DataType::Timestamp(unit, Some(_)) = keys.data_type() else { return Ok(keys.clone()) };
-    Ok(cast(keys, &DataType::Timestamp(*unit, Some("+00:00".into())))?)
+    let DataType::Timestamp(unit, Some(_)) = keys.data_type() else {
+        return Ok(keys.clone());
+    };
+    Ok(cast(
+        keys,
+        &DataType::Timestamp(*unit, Some("+00:00".into())),
+    )?)
 }
 
 /// Keys of any type, as bytes that can be hashed and compared.
@@ -177,7 +204,11 @@ impl Query {
 
     /// The positions of the key and of the values.
     fn columns(&self, schema: &Schema) -> Result<[usize; 2]> {
-        let names: Vec<_> = schema.fields().iter().map(|field| field.name().as_str()).collect();
+        let names: Vec<_> = schema
+            .fields()
+            .iter()
+            .map(|field| field.name().as_str())
+            .collect();
         let find = |name: &str| {
             let position = names.iter().position(|&it| it == name);
             position.with_context(|| format!("no column {name:?}; there are: {}", names.join(", ")))
@@ -186,12 +217,19 @@ impl Query {
     }
 
     fn read(&self, row_group: usize) -> Result<RecordBatch> {
-        let Some(path) = &self.file else { return sales(row_group as i64) };
+        let Some(path) = &self.file else {
+            return sales(row_group as i64);
+        };
         let file = open(path)?;
         let columns = ProjectionMask::roots(file.parquet_schema(), self.columns(file.schema())?);
-        let file = file.with_projection(columns).with_row_groups(vec![row_group]);
+        let file = file
+            .with_projection(columns)
+            .with_row_groups(vec![row_group]);
         let reader = file.with_batch_size(1 << 18).build()?;
-        Ok(concat_batches(&reader.schema(), &reader.collect::<Result<Vec<_>, _>>()?)?)
+        Ok(concat_batches(
+            &reader.schema(),
+            &reader.collect::<Result<Vec<_>, _>>()?,
+        )?)
     }
 }
 
@@ -199,9 +237,16 @@ fn open(path: &Path) -> Result<ParquetRecordBatchReaderBuilder<File>> {
     let file = File::open(path).with_context(|| {
         let folder = path.ancestors().find(|it| it.is_dir()).unwrap_or(path);
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        let mut names: Vec<_> = entries.map(|it| it.file_name().display().to_string()).collect();
+        let mut names: Vec<_> = entries
+            .map(|it| it.file_name().display().to_string())
+            .collect();
         names.sort();
-        format!("cannot open {}; {} has: {}", path.display(), folder.display(), names.join(", "))
+        format!(
+            "cannot open {}; {} has: {}",
+            path.display(),
+            folder.display(),
+            names.join(", ")
+        )
     })?;
     ParquetRecordBatchReaderBuilder::try_new(file)
         .with_context(|| format!("cannot read {} as Parquet", path.display()))
@@ -214,8 +259,16 @@ fn sales(row_group: i64) -> Result<RecordBatch> {
     let cities = StringArray::from_iter_values(sales().map(|sale| CITIES[sale as usize % 5]));
     Ok(RecordBatch::try_from_iter([
         ("city", Arc::new(cities) as ArrayRef),
-        ("customer", Arc::new(Int64Array::from_iter_values(sales().map(|sale| sale % 30_011)))),
-        ("amount", Arc::new(Int64Array::from_iter_values(sales().map(|sale| sale % 97)))),
+        (
+            "customer",
+            Arc::new(Int64Array::from_iter_values(
+                sales().map(|sale| sale % 30_011),
+            )),
+        ),
+        (
+            "amount",
+            Arc::new(Int64Array::from_iter_values(sales().map(|sale| sale % 97))),
+        ),
     ])?)
 }
 

@@ -40,12 +40,24 @@ type Step = fn(&Client, &mut Outputs) -> Result<()>;
 
 const STEPS: [(&str, Step); 3] = [
     ("load", |client, outputs| {
-        outputs.loaded = (0..PARTITIONS).map(|partition| load::remote(client, partition)).collect();
-        outputs.loaded.iter().try_for_each(|rows| client.check(rows))
+        outputs.loaded = (0..PARTITIONS)
+            .map(|partition| load::remote(client, partition))
+            .collect();
+        outputs
+            .loaded
+            .iter()
+            .try_for_each(|rows| client.check(rows))
     }),
     ("filter", |client, outputs| {
-        outputs.filtered = outputs.loaded.iter().map(|it| keep_even::remote(client, it)).collect();
-        outputs.filtered.iter().try_for_each(|rows| client.check(rows))
+        outputs.filtered = outputs
+            .loaded
+            .iter()
+            .map(|it| keep_even::remote(client, it))
+            .collect();
+        outputs
+            .filtered
+            .iter()
+            .try_for_each(|rows| client.check(rows))
     }),
     ("total", |client, outputs| {
         outputs.total = client.get(&total::remote(client, &outputs.filtered))?;

@@ -14,12 +14,18 @@ fn solutions(client: &Client, queens: Vec<usize>) -> Result<u64> {
     if queens.len() >= SPLIT_ROWS {
         return Ok(search(&queens));
     }
-    let branches: Vec<_> = moves(&queens).map(|next| solutions::remote(client, next)).collect();
+    let branches: Vec<_> = moves(&queens)
+        .map(|next| solutions::remote(client, next))
+        .collect();
     Ok(client.get_all(&branches)?.iter().sum())
 }
 
 fn search(queens: &[usize]) -> u64 {
-    if queens.len() == SIZE { 1 } else { moves(queens).map(|next| search(&next)).sum() }
+    if queens.len() == SIZE {
+        1
+    } else {
+        moves(queens).map(|next| search(&next)).sum()
+    }
 }
 
 /// Every board with one more queen, whom no other attacks.
@@ -28,12 +34,17 @@ fn moves(queens: &[usize]) -> impl Iterator<Item = Vec<usize>> {
         let mut above = queens.iter().rev().zip(1..);
         above.all(|(&queen, distance)| queen != column && queen.abs_diff(column) != distance)
     };
-    (0..SIZE).filter(is_safe).map(move |column| [queens, &[column]].concat())
+    (0..SIZE)
+        .filter(is_safe)
+        .map(move |column| [queens, &[column]].concat())
 }
 
 fn main() -> Result<()> {
     let rt = Runtime::start()?;
     let empty_board: Vec<usize> = Vec::new();
-    println!("{} solutions", rt.get(&solutions::remote(&rt, empty_board))?);
+    println!(
+        "{} solutions",
+        rt.get(&solutions::remote(&rt, empty_board))?
+    );
     Ok(())
 }

@@ -43,8 +43,13 @@ fn total(blocks: Vec<Vec<u64>>) -> u64 {
 fn main() -> Result<()> {
     let rt = Runtime::start()?;
     let runs = RunsHandle::new(&rt);
-    let blocks: Vec<_> = (0..BLOCKS).map(|block| make_block::remote(&rt, runs, block)).collect();
+    let blocks: Vec<_> = (0..BLOCKS)
+        .map(|block| make_block::remote(&rt, runs, block))
+        .collect();
     let total = rt.get(&total::remote(&rt, &blocks))?;
-    println!("total {total} of {BLOCKS} blocks in {} runs", rt.get(&runs.count(&rt))?);
+    println!(
+        "total {total} of {BLOCKS} blocks in {} runs",
+        rt.get(&runs.count(&rt))?
+    );
     Ok(())
 }

@@ -42,12 +42,16 @@ impl Admin {
     /// Drains the worker that [`status`](Self::status) lists at `address`, as SIGTERM would. The
     /// last worker of a build is refused while work, results or an actor remain.
     pub fn drain(&self, address: impl AsRef<str>) -> Result<()> {
-        self.ask(Query::Drain(address.as_ref().trim().to_owned())).map(drop)
+        self.ask(Query::Drain(address.as_ref().trim().to_owned()))
+            .map(drop)
     }
 
     /// Writes every driver's recent calls as a Chrome trace, for Perfetto. Returns their number.
     pub fn timeline(&self, path: impl AsRef<Path>) -> Result<usize> {
-        crate::trace::write(&self.ask(Query::Timeline(None))?.into_timeline(), path.as_ref())
+        crate::trace::write(
+            &self.ask(Query::Timeline(None))?.into_timeline(),
+            path.as_ref(),
+        )
     }
 
     /// Ends the head and all its workers.
@@ -67,7 +71,10 @@ impl Admin {
         };
         // A late answer would be taken for the next one.
         stream.shutdown(std::net::Shutdown::Both);
-        Err(Error::new(ErrorKind::HeadLost, format!("lost the head at {}: {why}", self.address)))
+        Err(Error::new(
+            ErrorKind::HeadLost,
+            format!("lost the head at {}: {why}", self.address),
+        ))
     }
 }
 
@@ -75,10 +82,19 @@ impl Builder {
     /// Connects to the head of these settings as an operator, or else to `localhost:6390`.
     pub fn admin(self) -> Result<Admin> {
         let config = Config::new(self)?;
-        let address = config.head.clone().unwrap_or_else(|| format!("localhost:{DEFAULT_PORT}"));
-        let hello = |_: &Stream| Hello { origin: Origin::random(), role: Role::Admin };
+        let address = config
+            .head
+            .clone()
+            .unwrap_or_else(|| format!("localhost:{DEFAULT_PORT}"));
+        let hello = |_: &Stream| Hello {
+            origin: Origin::random(),
+            role: Role::Admin,
+        };
         let (stream, welcome) = join(&address, &Token::find(&config)?, Duration::ZERO, hello)?;
         stream.set_read_timeout(Some(welcome.keepalive.max(Duration::from_secs(5))))?;
-        Ok(Admin { address, stream: stream.into() })
+        Ok(Admin {
+            address,
+            stream: stream.into(),
+        })
     }
 }

@@ -137,15 +137,21 @@ impl Config {
         settings.bind = settings.bind.as_deref().map(bind_host).transpose()?;
         let require = |holds: bool, rule: &str| holds.then_some(()).ok_or(Error::config(rule));
         require(
-            settings.workers.is_none_or(|workers| (1..=MAX_PARALLELISM).contains(&workers)),
+            settings
+                .workers
+                .is_none_or(|workers| (1..=MAX_PARALLELISM).contains(&workers)),
             &format!("workers must be from 1 to {MAX_PARALLELISM}"),
         )?;
         require(
-            settings.worker_slots.is_none_or(|slots| slots <= MAX_PARALLELISM),
+            settings
+                .worker_slots
+                .is_none_or(|slots| slots <= MAX_PARALLELISM),
             &format!("DISTA_WORKER_SLOTS must be at most {MAX_PARALLELISM}"),
         )?;
         require(
-            settings.keepalive.is_none_or(|time| time >= Duration::from_millis(100)),
+            settings
+                .keepalive
+                .is_none_or(|time| time >= Duration::from_millis(100)),
             "DISTA_KEEPALIVE_SECONDS must be at least 100ms",
         )?;
         Ok(Self(settings))
@@ -153,7 +159,10 @@ impl Config {
 
     /// Counts the cores now, so that all processes of local mode agree.
     pub(crate) fn with_workers_fixed(self) -> Self {
-        Self(Builder { workers: Some(self.worker_count()), ..self.0 })
+        Self(Builder {
+            workers: Some(self.worker_count()),
+            ..self.0
+        })
     }
 
     pub(crate) fn worker_count(&self) -> usize {
@@ -165,7 +174,12 @@ impl Config {
     }
 
     pub(crate) fn node(&self) -> String {
-        let host = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let host = || {
+            nix::unistd::gethostname()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned()
+        };
         self.node.clone().unwrap_or_else(host)
     }
 
@@ -191,7 +205,10 @@ impl Config {
 
     pub(crate) fn store_dir(&self) -> PathBuf {
         let shared_memory = || Some(PathBuf::from("/dev/shm")).filter(|folder| folder.is_dir());
-        self.store_dir.clone().or_else(shared_memory).unwrap_or_else(env::temp_dir)
+        self.store_dir
+            .clone()
+            .or_else(shared_memory)
+            .unwrap_or_else(env::temp_dir)
     }
 
     pub(crate) fn spill_dir(&self) -> PathBuf {
@@ -228,8 +245,12 @@ fn limit_or(limit: Option<u64>, default: u64) -> u64 {
 type Parsed<T> = Result<T, &'static str>;
 
 fn variable<T>(name: &str, parse: impl Fn(&str) -> Parsed<T>) -> Result<Option<T>> {
-    let Some(value) = env::var_os(name) else { return Ok(None) };
-    let value = value.to_str().ok_or_else(|| Error::config(format!("{name} is not UTF-8")))?;
+    let Some(value) = env::var_os(name) else {
+        return Ok(None);
+    };
+    let value = value
+        .to_str()
+        .ok_or_else(|| Error::config(format!("{name} is not UTF-8")))?;
     let refuse = |expected| Error::config(format!("{name} is {value:?}, but must be {expected}"));
     match value.trim() {
         "" => Ok(None),
@@ -263,8 +284,13 @@ fn switch(value: &str) -> Parsed<bool> {
 
 fn port(value: &str) -> Parsed<u16> {
     // Kubernetes sets DISTA_PORT=tcp://ADDRESS:PORT in every pod beside a Service called `dista`.
-    let linked = value.strip_prefix("tcp://").and_then(|address| address.rsplit(':').next());
-    linked.unwrap_or(value).parse().map_err(|_| "a port from 0 to 65535")
+    let linked = value
+        .strip_prefix("tcp://")
+        .and_then(|address| address.rsplit(':').next());
+    linked
+        .unwrap_or(value)
+        .parse()
+        .map_err(|_| "a port from 0 to 65535")
 }
 
 /// Drops the commas of `100,000`, but not that of `1,5`, which may mean a fraction.
@@ -275,7 +301,9 @@ fn ungrouped(value: &str) -> String {
 }
 
 fn count<T: std::str::FromStr>(value: &str) -> Parsed<T> {
-    ungrouped(value).parse().map_err(|_| "a whole number, 0 or more")
+    ungrouped(value)
+        .parse()
+        .map_err(|_| "a whole number, 0 or more")
 }
 
 fn size(value: &str) -> Parsed<u64> {
@@ -305,12 +333,19 @@ pub(crate) fn split_address(address: &str) -> Option<(&str, Option<u16>)> {
 }
 
 pub(crate) fn join_address(host: &str, port: u16) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    if host.contains(':') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
+    }
 }
 
 /// Reads the address of a head, forgiving a scheme and a missing port.
 fn head_address(typed: &str) -> Result<String> {
-    let address = typed.trim().split_once("://").map_or(typed.trim(), |(_, rest)| rest);
+    let address = typed
+        .trim()
+        .split_once("://")
+        .map_or(typed.trim(), |(_, rest)| rest);
     let (host, port) = split_address(address.trim_end_matches('/')).ok_or_else(|| {
         Error::config(format!(
             "the head's address (DISTA_HEAD) is {typed:?}, but must be host:port"
@@ -336,10 +371,16 @@ mod tests {
     #[test]
     fn sizes_counts_and_times_are_read_as_typed() {
         let sizes = ["1GiB", "1 gib", "512M", "1000000", "1,000,000", "1.5kb"].map(size);
-        assert_eq!(sizes, [1 << 30, 1 << 30, 512_000_000, 1_000_000, 1_000_000, 1500].map(Ok));
+        assert_eq!(
+            sizes,
+            [1 << 30, 1 << 30, 512_000_000, 1_000_000, 1_000_000, 1500].map(Ok)
+        );
         let times = ["25", "25s", "25 S", "500MS", "0.5", "1.5s", "2min"].map(time);
         let millis = [25_000, 25_000, 25_000, 500, 500, 1500, 120_000];
-        assert_eq!(times, millis.map(|millis| Ok(Duration::from_millis(millis))));
+        assert_eq!(
+            times,
+            millis.map(|millis| Ok(Duration::from_millis(millis)))
+        );
         assert_eq!(["100,000", "100_000"].map(count), [Ok(100_000); 2]);
 
         assert!(["-1", "1,5G", "lots"].map(size).iter().all(Result::is_err));

@@ -70,7 +70,12 @@ impl Error {
             message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
             message.push('…');
         }
-        Self(Arc::new(Details { kind, task: None, dependant: None, message }))
+        Self(Arc::new(Details {
+            kind,
+            task: None,
+            dependant: None,
+            message,
+        }))
     }
 
     /// The error with which [`Codec::decode`](crate::Codec::decode) refuses bytes.
@@ -107,7 +112,10 @@ impl Error {
 
     /// This error as the reason why the task called `name` could not run.
     pub(crate) fn as_input_of(&self, name: &str) -> Self {
-        Self(Arc::new(Details { dependant: Some(name.to_owned()), ..(*self.0).clone() }))
+        Self(Arc::new(Details {
+            dependant: Some(name.to_owned()),
+            ..(*self.0).clone()
+        }))
     }
 }
 

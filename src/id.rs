@@ -40,7 +40,9 @@ mod bytes_of {
     }
 
     pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
-        let bytes = <&[u8]>::deserialize(from)?.try_into().map_err(serde::de::Error::custom)?;
+        let bytes = <&[u8]>::deserialize(from)?
+            .try_into()
+            .map_err(serde::de::Error::custom)?;
         Ok(u64::from_le_bytes(bytes))
     }
 }
@@ -63,7 +65,10 @@ pub(crate) struct Id {
 impl Id {
     /// The ids of this call's `count` results.
     pub(crate) fn parts(self, count: u32) -> impl Iterator<Item = Self> {
-        (0..count).map(move |part| Self { serial: self.serial + u64::from(part), ..self })
+        (0..count).map(move |part| Self {
+            serial: self.serial + u64::from(part),
+            ..self
+        })
     }
 }
 
@@ -90,12 +95,18 @@ struct Page<T> {
 }
 
 fn locate(id: Id) -> ((Origin, u64), usize) {
-    ((id.origin, id.serial / PAGE_SLOTS), (id.serial % PAGE_SLOTS) as usize)
+    (
+        (id.origin, id.serial / PAGE_SLOTS),
+        (id.serial % PAGE_SLOTS) as usize,
+    )
 }
 
 impl<T> Default for IdMap<T> {
     fn default() -> Self {
-        Self { pages: FxHashMap::default(), len: 0 }
+        Self {
+            pages: FxHashMap::default(),
+            len: 0,
+        }
     }
 }
 
@@ -116,7 +127,12 @@ impl<T> IdMap<T> {
 
     pub(crate) fn insert(&mut self, id: Id, value: T) {
         let (page, slot) = locate(id);
-        let empty = || Box::new(Page { filled: 0, slots: [const { None }; _] });
+        let empty = || {
+            Box::new(Page {
+                filled: 0,
+                slots: [const { None }; _],
+            })
+        };
         let page = self.pages.entry(page).or_insert_with(empty);
         if page.slots[slot].replace(value).is_none() {
             page.filled += 1;
@@ -146,8 +162,11 @@ impl<T> IdMap<T> {
 
     /// The ids whose entries pass `test`, in order. This visits every entry.
     pub(crate) fn select(&self, test: impl Fn(Id, &T) -> bool) -> Vec<Id> {
-        let mut ids: Vec<_> =
-            self.iter().filter(|&(id, value)| test(id, value)).map(|(id, _)| id).collect();
+        let mut ids: Vec<_> = self
+            .iter()
+            .filter(|&(id, value)| test(id, value))
+            .map(|(id, _)| id)
+            .collect();
         ids.sort_unstable();
         ids
     }

@@ -39,7 +39,10 @@ pub(crate) struct Page {
 
 impl Page {
     pub(crate) fn new(prefix: &'static str) -> Self {
-        Self { prefix, text: String::new() }
+        Self {
+            prefix,
+            text: String::new(),
+        }
     }
 
     pub(crate) fn gauge(&mut self, name: &str, help: &str, value: impl Display) {
@@ -59,7 +62,9 @@ impl Page {
         series: [(&str, u64); N],
     ) {
         self.family(name, "counter", help);
-        series.into_iter().for_each(|(labels, value)| self.sample(name, labels, value));
+        series
+            .into_iter()
+            .for_each(|(labels, value)| self.sample(name, labels, value));
     }
 
     pub(crate) fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) {
@@ -76,7 +81,10 @@ impl Page {
 
     fn family(&mut self, name: &str, kind: &str, help: &str) {
         let prefix = self.prefix;
-        let _ = writeln!(self.text, "# HELP {prefix}{name} {help}\n# TYPE {prefix}{name} {kind}");
+        let _ = writeln!(
+            self.text,
+            "# HELP {prefix}{name} {help}\n# TYPE {prefix}{name} {kind}"
+        );
     }
 
     fn sample(&mut self, name: &str, suffix: &str, value: impl Display) {

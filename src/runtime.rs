@@ -50,22 +50,44 @@ impl Runtime {
             origin,
             role: protocol::Role::Driver(Member::this_process(build.clone(), config)),
         };
-        let Connection { stream, welcome, token, store, neighbours, cluster } = match &config.head {
+        let Connection {
+            stream,
+            welcome,
+            token,
+            store,
+            neighbours,
+            cluster,
+        } = match &config.head {
             Some(address) => Connection::to_cluster(config, address, &hello)?,
             None => Connection::to_local(config, &build, &hello)?,
         };
 
-        let contact = Contact { origin, address: None };
-        let holder =
-            Holder { contact, store, token, neighbours: Some(neighbours), shm: config.shm() };
+        let contact = Contact {
+            origin,
+            address: None,
+        };
+        let holder = Holder {
+            contact,
+            store,
+            token,
+            neighbours: Some(neighbours),
+            shm: config.shm(),
+        };
         let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
         let pump = Some(session.uplink.start(session.clone(), NAP)?);
-        let mut options = Options { retries: config.task_retries(), timeout_micros: None };
+        let mut options = Options {
+            retries: config.task_retries(),
+            timeout_micros: None,
+        };
         if let Some(limit) = config.task_timeout() {
             options.set_timeout(limit);
         }
         let client = Client::new(session, IdSource::new(origin, 0), options, None);
-        let runtime = Self { client, pump, _cluster: cluster };
+        let runtime = Self {
+            client,
+            pump,
+            _cluster: cluster,
+        };
         if config.head.is_none() {
             runtime.await_workers(config)?;
         }
@@ -103,14 +125,25 @@ impl Connection {
         let store = Store::open(config, 1)?;
         let neighbours = Rendezvous::open(&config.store_dir())?;
         let (stream, welcome) = join(address, &token, config.connect_timeout(), |_| hello.clone())?;
-        Ok(Self { stream, welcome, token, store, neighbours, cluster: None })
+        Ok(Self {
+            stream,
+            welcome,
+            token,
+            store,
+            neighbours,
+            cluster: None,
+        })
     }
 
     fn to_local(config: &Config, build: &Build, hello: &Hello) -> Result<Self> {
         // The workers would only find these out one by one. They must not inherit our store, so
         // it is opened again once they have been forked.
         drop(Store::open(config, 1)?);
-        config.checkpoint_uri.as_deref().map(Checkpoints::open).transpose()?;
+        config
+            .checkpoint_uri
+            .as_deref()
+            .map(Checkpoints::open)
+            .transpose()?;
         let token = Token::random();
         let cluster = LocalCluster::start(config, build, &token)?;
         let store = Store::open(config, 1)?;
@@ -118,7 +151,14 @@ impl Connection {
         let neighbours = Rendezvous::open(&cluster.folder)?;
         let stream = neighbours.connect(HEAD_SOCKET)?;
         let welcome = greet(&stream, &token, "the head", hello)?;
-        Ok(Self { stream, welcome, token, store, neighbours, cluster: Some(cluster) })
+        Ok(Self {
+            stream,
+            welcome,
+            token,
+            store,
+            neighbours,
+            cluster: Some(cluster),
+        })
     }
 }
 
@@ -145,9 +185,9 @@ impl Builder {
                 std::process::exit(0)
             }
             (Some(Role::Worker), Some(head)) => match worker::serve_cluster(&config, head)? {},
-            (Some(Role::Worker), None) => {
-                Err(Error::config("DISTA_ROLE=worker needs DISTA_HEAD=host:port"))
-            }
+            (Some(Role::Worker), None) => Err(Error::config(
+                "DISTA_ROLE=worker needs DISTA_HEAD=host:port",
+            )),
             (None, _) => Runtime::drive(&config),
         }
     }
@@ -180,6 +220,8 @@ impl Drop for Runtime {
 
 impl std::fmt::Debug for Runtime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Runtime").field("client", &self.client).finish_non_exhaustive()
+        f.debug_struct("Runtime")
+            .field("client", &self.client)
+            .finish_non_exhaustive()
     }
 }

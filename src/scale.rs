@@ -102,19 +102,34 @@ pub fn decide(
     pending: u64,
     short_since: f64,
 ) -> Decision {
-    let want = demand.workers_needed(policy).max(policy.min_workers).min(policy.max_workers);
+    let want = demand
+        .workers_needed(policy)
+        .max(policy.min_workers)
+        .min(policy.max_workers);
     let have = pending.saturating_add(demand.live().count() as u64);
     let is_urgent = have == 0 || have < policy.min_workers;
     let is_short =
         want > have && (is_urgent || demand.tasks_ready > 0 || demand.actors_waiting > 0);
     let short_since = if short_since == 0.0 { now } else { short_since };
-    let wait = Decision { want, ..Decision::default() };
+    let wait = Decision {
+        want,
+        ..Decision::default()
+    };
     if !is_short {
-        Decision { drain: demand.surplus(policy, want, pending), ..wait }
+        Decision {
+            drain: demand.surplus(policy, want, pending),
+            ..wait
+        }
     } else if is_urgent || now - short_since >= policy.up_after {
-        Decision { start: (want - have).min(policy.max_step), ..wait }
+        Decision {
+            start: (want - have).min(policy.max_step),
+            ..wait
+        }
     } else {
-        Decision { short_since, ..wait }
+        Decision {
+            short_since,
+            ..wait
+        }
     }
 }
 
@@ -141,12 +156,22 @@ impl Demand {
         };
         let tasks = self.tasks_ready.saturating_add(self.tasks_running);
         let hosts = self.live().filter(|worker| worker.actor != 0).count() as u64;
-        tasks.div_ceil(tasks_per_worker).saturating_add(self.actors_waiting).saturating_add(hosts)
+        tasks
+            .div_ceil(tasks_per_worker)
+            .saturating_add(self.actors_waiting)
+            .saturating_add(hosts)
     }
 
     fn mean_slots(&self) -> u64 {
-        let slots = self.workers.iter().map(|worker| worker.slots).fold(0, u64::saturating_add);
-        slots.checked_div(self.workers.len() as u64).unwrap_or(1).max(1)
+        let slots = self
+            .workers
+            .iter()
+            .map(|worker| worker.slots)
+            .fold(0, u64::saturating_add);
+        slots
+            .checked_div(self.workers.len() as u64)
+            .unwrap_or(1)
+            .max(1)
     }
 
     /// The workers that can go, leaving at least `want`.
@@ -163,7 +188,10 @@ impl Demand {
         let mut staying: Vec<_> = self.live().collect();
         let mut drain = Vec::new();
         for worker in idle {
-            let in_build = staying.iter().filter(|other| other.registry == worker.registry).count();
+            let in_build = staying
+                .iter()
+                .filter(|other| other.registry == worker.registry)
+                .count();
             if staying.len() as u64 > want && (in_build > 1 || builds_may_end) {
                 staying.retain(|&other| !std::ptr::eq(other, worker));
                 drain.push(worker.address.clone());
@@ -173,9 +201,16 @@ impl Demand {
     }
 
     fn has_work(&self) -> bool {
-        let queues =
-            [self.tasks_ready, self.tasks_waiting, self.tasks_running, self.actors_waiting];
-        let held = self.workers.iter().flat_map(|it| [it.running, it.held_bytes, it.actor]);
+        let queues = [
+            self.tasks_ready,
+            self.tasks_waiting,
+            self.tasks_running,
+            self.actors_waiting,
+        ];
+        let held = self
+            .workers
+            .iter()
+            .flat_map(|it| [it.running, it.held_bytes, it.actor]);
         queues.into_iter().chain(held).any(|count| count != 0)
     }
 }

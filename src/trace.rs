@@ -20,21 +20,41 @@ pub(crate) fn write(timeline: &Timeline, path: &Path) -> Result<usize> {
 }
 
 fn write_to(timeline: &Timeline, mut file: impl Write) -> io::Result<()> {
-    let Timeline { tracks, spans, dropped, .. } = timeline;
+    let Timeline {
+        tracks,
+        spans,
+        dropped,
+        ..
+    } = timeline;
     let processes = tracks.iter().zip(1..).map(|(track, pid)| {
-        label("process_name", pid, 0, format!("{} on {}", track.address, track.node))
+        label(
+            "process_name",
+            pid,
+            0,
+            format!("{} on {}", track.address, track.node),
+        )
     });
-    let threads: BTreeSet<_> = spans.iter().map(|span| (span.track + 1, thread(span))).collect();
-    let threads =
-        threads.into_iter().map(|(pid, (tid, name))| label("thread_name", pid, tid, name));
+    let threads: BTreeSet<_> = spans
+        .iter()
+        .map(|span| (span.track + 1, thread(span)))
+        .collect();
+    let threads = threads
+        .into_iter()
+        .map(|(pid, (tid, name))| label("thread_name", pid, tid, name));
     let warning = spans.first().filter(|_| *dropped > 0).map(|oldest| {
         let name = format!("{dropped} earlier entries were dropped");
         json!({"name": name, "ph": "i", "s": "g", "ts": micros(oldest.timing.start_nanos)})
     });
     let events = processes.chain(threads).chain(warning);
 
-    write!(file, r#"{{"otherData":{{"dropped":{dropped}}},"traceEvents":["#)?;
-    for (index, event) in events.chain(spans.iter().map(|span| slice(timeline, span))).enumerate() {
+    write!(
+        file,
+        r#"{{"otherData":{{"dropped":{dropped}}},"traceEvents":["#
+    )?;
+    for (index, event) in events
+        .chain(spans.iter().map(|span| slice(timeline, span)))
+        .enumerate()
+    {
         write!(file, "{}\n{event}", if index == 0 { "" } else { "," })?;
     }
     writeln!(file, "\n]}}")?;
@@ -49,7 +69,10 @@ fn thread(span: &Span) -> (u64, String) {
         Activity::Fetch => (2, format!("fetch {}", span.timing.thread)),
         Activity::Loss => (3, "lost".into()),
     };
-    ((u64::from(span.track) + 1) << 18 | kind << 16 | u64::from(span.timing.thread), name)
+    (
+        (u64::from(span.track) + 1) << 18 | kind << 16 | u64::from(span.timing.thread),
+        name,
+    )
 }
 
 fn label(what: &str, pid: u32, tid: u64, name: String) -> Value {

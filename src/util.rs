@@ -13,7 +13,10 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Starts a detached thread called `dista-<name>`.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().name(format!("dista-{name}")).spawn(work).map(drop)
+    thread::Builder::new()
+        .name(format!("dista-{name}"))
+        .spawn(work)
+        .map(drop)
 }
 
 /// Repeats a system call for as long as signals interrupt it.
@@ -64,5 +67,7 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 /// The message of a caught panic.
 pub(crate) fn panic_text(payload: &(dyn Any + Send)) -> &str {
     let literal = payload.downcast_ref::<&str>().copied();
-    literal.or(payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message")
+    literal
+        .or(payload.downcast_ref::<String>().map(String::as_str))
+        .unwrap_or("no message")
 }

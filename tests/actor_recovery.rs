@@ -23,14 +23,23 @@ fn crash_on(runs: &Tally, deadly: &[usize]) {
 /// Kills the worker of the only actor, and waits until the head knows.
 fn kill_host(client: &Client) {
     let workers = || client.stats().unwrap().workers.into_iter();
-    let pid = eventually("it has a host", || workers().find(|worker| worker.actor != 0)).pid;
+    let pid = eventually("it has a host", || {
+        workers().find(|worker| worker.actor != 0)
+    })
+    .pid;
     kill(client, pid as u32);
 }
 
 fn kill(client: &Client, pid: u32) {
     assert!(send_signal(pid, Signal::SIGKILL));
-    let is_gone =
-        || client.stats().unwrap().workers.iter().all(|other| other.pid != u64::from(pid));
+    let is_gone = || {
+        client
+            .stats()
+            .unwrap()
+            .workers
+            .iter()
+            .all(|other| other.pid != u64::from(pid))
+    };
     until("the head knows", is_gone);
 }
 
@@ -43,7 +52,10 @@ struct Journal {
 #[dista::actor]
 impl Journal {
     fn new(ballast: usize) -> Self {
-        Self { entries: Vec::new(), ballast: vec![1; ballast] }
+        Self {
+            entries: Vec::new(),
+            ballast: vec![1; ballast],
+        }
     }
 
     fn append(&mut self, entry: u64) -> u64 {
@@ -158,7 +170,9 @@ fn a_snapshot_spares_the_calls_that_it_covers() {
         let runs = cluster.scratch.tally("runs");
         (0..13).for_each(|entry| drop(journal.append_counted(&rt, entry, &runs, NEVER)));
         assert_eq!(rt.get(&journal.entries(&rt)), Ok((0..13).collect()));
-        until("the driver has it", || cluster.stats().workers.iter().all(|w| w.held_bytes == 0));
+        until("the driver has it", || {
+            cluster.stats().workers.iter().all(|w| w.held_bytes == 0)
+        });
         assert!(cluster.head_metric("head_result_bytes") < LARGE as u64);
         for replays in 1..=2 {
             kill_host(&rt);
@@ -205,7 +219,11 @@ fn a_hundred_tasks_each_see_another_count_while_the_host_is_killed() {
 fn a_replay_repeats_calls_that_failed_or_were_cancelled_after_they_began() {
     let (rt, scratch) = (local(1), Scratch::new());
     let (journal, gate) = (JournalHandle::new(&rt, 0), scratch.gate("gate"));
-    assert_fails(rt.get(&journal.append_and_panic(&rt, 1)), ErrorKind::Panicked, "too late");
+    assert_fails(
+        rt.get(&journal.append_and_panic(&rt, 1)),
+        ErrorKind::Panicked,
+        "too late",
+    );
     let cancelled = journal.append_after(&rt, 2, &gate);
     gate.await_arrival(1);
     rt.cancel(&cancelled);
@@ -225,7 +243,10 @@ fn what_a_replayed_method_had_called_is_applied_once() {
     rt.get_all(&calls).unwrap();
     kill(&rt, rt.get(&relay.pid(&rt)).unwrap());
     assert_eq!(rt.get(&relay.entries(&rt)), Ok(vec![100, 1, 200, 3]));
-    assert_eq!(rt.get(&sink.entries(&rt)), Ok(vec![100, LARGE as u64, 200, LARGE as u64]));
+    assert_eq!(
+        rt.get(&sink.entries(&rt)),
+        Ok(vec![100, LARGE as u64, 200, LARGE as u64])
+    );
     assert_eq!((runs[0].count(), runs[1].count()), (2, 6));
 }
 
@@ -257,7 +278,9 @@ fn a_long_method_keeps_none_of_the_large_arguments_that_have_been_read() {
     for run in 1..=2 {
         let host = gate.await_arrival(run);
         // The results that a replay needs, and the method's own.
-        until("the arguments are freed", || cluster.head_metric("objects") == 20 + 1);
+        until("the arguments are freed", || {
+            cluster.head_metric("objects") == 20 + 1
+        });
         if run == 1 {
             cluster.kill_worker(host);
         }
@@ -288,7 +311,11 @@ impl Drop for Keeper {
 #[dista::actor]
 impl Keeper {
     fn new(client: &Client, farewell: [Gate; 2]) -> Self {
-        Self { kept: client.put(&vec![0; 5]), client: client.clone(), farewell }
+        Self {
+            kept: client.put(&vec![0; 5]),
+            client: client.clone(),
+            farewell,
+        }
     }
 
     fn read(&self, client: &Client) -> Result<usize> {
@@ -331,9 +358,14 @@ fn a_replay_that_makes_other_calls_ends_the_actor() {
     for (counts, arguments) in [([1, 1], [1, 2]), ([1, 2], [1, 1]), ([2, 1], [1, 1])] {
         let (rt, scratch) = (local(1), Scratch::new());
         let journal = JournalHandle::new(&rt, 0);
-        rt.get(&journal.waver(&rt, scratch.tally("runs"), counts, arguments)).unwrap();
+        rt.get(&journal.waver(&rt, scratch.tally("runs"), counts, arguments))
+            .unwrap();
         kill_host(&rt);
-        assert_fails(rt.get(&journal.entries(&rt)), ErrorKind::ActorDied, "made other calls");
+        assert_fails(
+            rt.get(&journal.entries(&rt)),
+            ErrorKind::ActorDied,
+            "made other calls",
+        );
     }
 }
 
@@ -346,7 +378,10 @@ fn a_replay_finds_inputs_that_were_released() {
     rt.get(&journal.pid(&rt)).unwrap();
     journal.append_length(&rt, large::remote(&rt, 1));
     for _ in 0..2 {
-        assert_eq!(rt.get(&journal.entries(&rt)), Ok(vec![LARGE as u64 + 1, 5, LARGE as u64]));
+        assert_eq!(
+            rt.get(&journal.entries(&rt)),
+            Ok(vec![LARGE as u64 + 1, 5, LARGE as u64])
+        );
         kill_host(&rt);
     }
 }
@@ -371,8 +406,14 @@ fn an_actor_that_outlives_an_input_is_saved_before_it_needs_that() {
     let rt = local(1);
     let journal = JournalHandle::new(&rt, 0);
     let host = rt.get(&journal.pid(&rt)).unwrap();
-    rt.get(&journal.append_length(&rt, large::remote(&rt, 1))).unwrap();
-    let holder = rt.stats().unwrap().workers.into_iter().find(|worker| worker.held_bytes > 0);
+    rt.get(&journal.append_length(&rt, large::remote(&rt, 1)))
+        .unwrap();
+    let holder = rt
+        .stats()
+        .unwrap()
+        .workers
+        .into_iter()
+        .find(|worker| worker.held_bytes > 0);
     kill(&rt, holder.unwrap().pid as u32);
     assert_eq!(rt.get(&journal.pid(&rt)), Ok(host));
     kill(&rt, host);
@@ -382,7 +423,11 @@ fn an_actor_that_outlives_an_input_is_saved_before_it_needs_that() {
 #[test]
 fn a_frozen_host_loses_its_actor_and_its_late_work_is_refused() {
     let cluster = Cluster::with(&[SHORT_KEEPALIVE]);
-    let (frozen, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("gate"));
+    let (frozen, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("gate"),
+    );
     let journal = JournalHandle::new(&rt.with_checkpoint_every(1), 0);
     journal.append(&rt, 1);
     let (held, next) = (journal.append_after(&rt, 2, &gate), journal.append(&rt, 3));
@@ -402,14 +447,23 @@ fn a_frozen_host_loses_its_actor_and_its_late_work_is_refused() {
 fn a_draining_host_hands_its_actor_over_and_no_call_runs_twice() {
     for (ballast, has_uri) in [(0, false), (LARGE, false), (LARGE, true)] {
         let scratch = Scratch::new();
-        let uri = if has_uri { scratch.path().to_str().unwrap() } else { "" };
+        let uri = if has_uri {
+            scratch.path().to_str().unwrap()
+        } else {
+            ""
+        };
         let cluster = Cluster::watched(&[("DISTA_CHECKPOINT_URI", uri)]);
         let (mut leaver, rt) = (cluster.worker(), cluster.driver());
-        let (journal, runs) = (JournalHandle::new(&rt, ballast), cluster.scratch.tally("runs"));
+        let (journal, runs) = (
+            JournalHandle::new(&rt, ballast),
+            cluster.scratch.tally("runs"),
+        );
         let append = |entry| drop(journal.append_counted(&rt, entry, &runs, NEVER));
         rt.get(&journal.pid(&rt)).unwrap();
         leaver.signal(Signal::SIGTERM);
-        until("it drains", || cluster.listing(leaver.pid()).unwrap().draining);
+        until("it drains", || {
+            cluster.listing(leaver.pid()).unwrap().draining
+        });
 
         // With nowhere to go, it serves on.
         (0..100).for_each(append);
@@ -442,7 +496,9 @@ impl Codec for Coded {
 
     fn decode(bytes: &[u8]) -> Result<Self> {
         WAS_DECODED.store(true, SeqCst);
-        Ok(Self(u64::from_le_bytes(bytes.try_into().map_err(dista::Error::codec)?)))
+        Ok(Self(u64::from_le_bytes(
+            bytes.try_into().map_err(dista::Error::codec)?,
+        )))
     }
 }
 
@@ -465,13 +521,18 @@ fn outgrow_the_log(calls: u64, bytes: usize) {
     let (coded, argument) = (CodedHandle::new(&rt), vec![0; bytes]);
     let mut peak = 0;
     for _ in 0..calls / 100 {
-        let last = (0..100).map(|_| coded.take(&rt, &argument)).reduce(|_, last| last);
+        let last = (0..100)
+            .map(|_| coded.take(&rt, &argument))
+            .reduce(|_, last| last);
         rt.get(&last.unwrap()).unwrap();
         peak = peak.max(cluster.head.anonymous_bytes());
     }
     assert!(peak < 80 << 20, "the head grew to {peak} bytes");
     kill_host(&rt);
-    assert_eq!(rt.get(&coded.take(&rt, vec![0; 0])), Ok((calls * (1 + bytes as u64) + 1, true)));
+    assert_eq!(
+        rt.get(&coded.take(&rt, vec![0; 0])),
+        Ok((calls * (1 + bytes as u64) + 1, true))
+    );
 }
 
 #[test]
@@ -505,12 +566,19 @@ impl Plain {
 fn a_type_that_cannot_be_saved_replays_everything_on_a_death_or_a_drain() {
     let scratch = Scratch::new();
     let cluster = Cluster::with(&[("DISTA_CHECKPOINT_URI", scratch.path().to_str().unwrap())]);
-    let (mut leaver, rt, runs) =
-        (cluster.worker(), cluster.driver(), cluster.scratch.tally("runs"));
+    let (mut leaver, rt, runs) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.tally("runs"),
+    );
     let plain = PlainHandle::new(&rt);
     let take = || rt.get(&plain.take(&rt, vec![0; 10], &runs));
     assert_eq!(take(), Ok(10));
-    assert_fails(rt.get(&rt.checkpoint(plain)), ErrorKind::Codec, "neither serde nor `Codec`");
+    assert_fails(
+        rt.get(&rt.checkpoint(plain)),
+        ErrorKind::Codec,
+        "neither serde nor `Codec`",
+    );
     let _heirs = cluster.workers::<2>();
     leaver.signal(Signal::SIGTERM);
     leaver.await_drained();

@@ -51,7 +51,11 @@ fn a_cycle_through_a_callers_order_is_a_deadlock() {
     let rt = local(1);
     let (first, second) = (AdderHandle::new(&rt, 0), AdderHandle::new(&rt, 0));
     let result = first.queue_behind_itself(&rt, first, second);
-    assert_fails(rt.get_timeout(&result, PATIENCE), ErrorKind::Deadlock, "Adder");
+    assert_fails(
+        rt.get_timeout(&result, PATIENCE),
+        ErrorKind::Deadlock,
+        "Adder",
+    );
 }
 
 #[test]
@@ -59,7 +63,11 @@ fn a_cycle_through_a_constructors_input_is_a_deadlock() {
     let rt = local(1);
     let adder = AdderHandle::new(&rt, 0);
     let result = adder.construct_from_itself(&rt, adder);
-    assert_fails(rt.get_timeout(&result, PATIENCE), ErrorKind::Deadlock, "Adder");
+    assert_fails(
+        rt.get_timeout(&result, PATIENCE),
+        ErrorKind::Deadlock,
+        "Adder",
+    );
 }
 
 #[test]

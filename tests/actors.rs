@@ -91,7 +91,11 @@ fn bump(client: &Client, counter: CounterHandle) -> Result<i64> {
 #[dista::task]
 fn after(gate: Gate, n: i64) -> Result<i64> {
     gate.pass();
-    if n < 0 { Err(Error::codec("negative")) } else { Ok(n) }
+    if n < 0 {
+        Err(Error::codec("negative"))
+    } else {
+        Ok(n)
+    }
 }
 
 #[dista::task]
@@ -104,9 +108,16 @@ fn calls_run_in_order_and_tasks_share_the_handle() {
     let rt = local(2);
     let counter = CounterHandle::new(&rt.with_checkpoint_every(100), 0);
     let totals: Vec<_> = (0..1000).map(|_| counter.add(&rt, 5)).collect();
-    assert_eq!(rt.get_all(&totals), Ok((1..=1000).map(|calls| 5 * calls).collect()));
+    assert_eq!(
+        rt.get_all(&totals),
+        Ok((1..=1000).map(|calls| 5 * calls).collect())
+    );
     assert_eq!(rt.get(&bump::remote(&rt, counter)), Ok(5001));
-    assert_fails(rt.get(&rt.checkpoint(counter)), ErrorKind::Config, "URI is not set");
+    assert_fails(
+        rt.get(&rt.checkpoint(counter)),
+        ErrorKind::Config,
+        "URI is not set",
+    );
     assert_eq!(rt.get(&counter.total(&rt)), Ok(5001));
 }
 
@@ -123,7 +134,9 @@ fn constructors_and_methods_take_refs_clients_and_large_values() {
     // The spare workers go, and hand over what they hold.
     rt.kill(first);
     rt.kill(second);
-    until("one worker is left", || rt.stats().unwrap().workers.len() == 1);
+    until("one worker is left", || {
+        rt.stats().unwrap().workers.len() == 1
+    });
     assert!(rt.get(&echoed).unwrap() == bytes);
 }
 
@@ -131,7 +144,10 @@ fn constructors_and_methods_take_refs_clients_and_large_values() {
 fn a_call_that_waits_for_an_input_keeps_its_place_and_holds_up_no_other_caller() {
     let (rt, scratch) = (local(2), Scratch::new());
     let (counter, gate) = (CounterHandle::new(&rt, 0), scratch.gate("input"));
-    let calls = [counter.add(&rt, after::remote(&rt, &gate, 100)), counter.add(&rt, 10)];
+    let calls = [
+        counter.add(&rt, after::remote(&rt, &gate, 100)),
+        counter.add(&rt, 10),
+    ];
     assert_eq!(rt.get(&bump::remote(&rt, counter)), Ok(1));
     gate.open();
     assert_eq!(rt.get_all(&calls), Ok(vec![101, 111]));
@@ -141,9 +157,20 @@ fn a_call_that_waits_for_an_input_keeps_its_place_and_holds_up_no_other_caller()
 fn a_call_that_fails_does_not_end_the_actor() {
     let (rt, scratch) = (local(1), Scratch::new());
     let (counter, gate) = (CounterHandle::new(&rt, 12), scratch.gate("input"));
-    assert_fails(rt.get(&counter.divide(&rt, -1)), ErrorKind::Task, "-1 is negative");
-    assert_fails(rt.get(&counter.divide(&rt, 0)), ErrorKind::Panicked, "tests/actors.rs");
-    let (starved, next) = (counter.add(&rt, after::remote(&rt, &gate, -1)), counter.divide(&rt, 2));
+    assert_fails(
+        rt.get(&counter.divide(&rt, -1)),
+        ErrorKind::Task,
+        "-1 is negative",
+    );
+    assert_fails(
+        rt.get(&counter.divide(&rt, 0)),
+        ErrorKind::Panicked,
+        "tests/actors.rs",
+    );
+    let (starved, next) = (
+        counter.add(&rt, after::remote(&rt, &gate, -1)),
+        counter.divide(&rt, 2),
+    );
     gate.open();
     assert_fails(rt.get(&starved), ErrorKind::Codec, "input failed: ");
     assert_eq!(rt.get(&next), Ok(6));
@@ -157,7 +184,9 @@ struct Front {
 #[dista::actor]
 impl Front {
     fn new(client: &Client) -> Self {
-        Self { counter: CounterHandle::new(client, 40).into() }
+        Self {
+            counter: CounterHandle::new(client, 40).into(),
+        }
     }
 
     fn add(&self, client: &Client, n: i64) -> Result<i64> {
@@ -181,9 +210,20 @@ fn actors_and_tasks_make_actors_that_outlive_them() {
     assert_eq!(rt.get(&front.add(&rt, 2)), Ok(42));
     let counter = rt.get(&front.counter(&rt)).unwrap();
     rt.kill(front);
-    assert_fails(rt.get(&front.add(&rt, 1)), ErrorKind::ActorDied, "was killed");
+    assert_fails(
+        rt.get(&front.add(&rt, 1)),
+        ErrorKind::ActorDied,
+        "was killed",
+    );
     let text = serde_json::to_string(&counter).unwrap();
-    assert_eq!(rt.get(&serde_json::from_str::<CounterHandle>(&text).unwrap().total(&rt)), Ok(42));
+    assert_eq!(
+        rt.get(
+            &serde_json::from_str::<CounterHandle>(&text)
+                .unwrap()
+                .total(&rt)
+        ),
+        Ok(42)
+    );
     assert_eq!(rt.get(&bump::remote(&rt, make_counter::remote(&rt))), Ok(4));
 }
 
@@ -191,20 +231,33 @@ fn actors_and_tasks_make_actors_that_outlive_them() {
 fn calls_made_before_kill_still_run() {
     let (rt, scratch) = (local(1), Scratch::new());
     let (counter, gate) = (CounterHandle::new(&rt, 0), scratch.gate("input"));
-    let before = [counter.add(&rt, 1), counter.add(&rt, after::remote(&rt, &gate, 2))];
+    let before = [
+        counter.add(&rt, 1),
+        counter.add(&rt, after::remote(&rt, &gate, 2)),
+    ];
     rt.kill(counter);
-    assert_fails(rt.get(&counter.add(&rt, 4)), ErrorKind::ActorDied, "was killed");
+    assert_fails(
+        rt.get(&counter.add(&rt, 4)),
+        ErrorKind::ActorDied,
+        "was killed",
+    );
     gate.open();
     assert_eq!(rt.get_all(&before), Ok(vec![1, 3]));
     rt.kill(counter);
-    assert_fails(rt.get(&bump::remote(&rt, counter)), ErrorKind::ActorDied, "was killed");
+    assert_fails(
+        rt.get(&bump::remote(&rt, counter)),
+        ErrorKind::ActorDied,
+        "was killed",
+    );
 }
 
 #[test]
 fn local_mode_forks_a_worker_for_each_actor() {
     let (rt, scratch) = (local(2), Scratch::new());
     let counters = [0, 1, 2].map(|start| CounterHandle::new(&rt, start));
-    let hosts = rt.get_all(&counters.map(|counter| counter.pid(&rt))).unwrap();
+    let hosts = rt
+        .get_all(&counters.map(|counter| counter.pid(&rt)))
+        .unwrap();
     let gate = scratch.gate("tasks");
     let _both = [1, 2].map(|n| after::remote(&rt, &gate, n));
     gate.await_arrival(2);
@@ -217,9 +270,18 @@ fn local_mode_forks_a_worker_for_each_actor() {
 #[test]
 fn local_mode_has_a_limit_on_actors() {
     let (rt, scratch) = (local(1), Scratch::new());
-    let counters: Vec<_> = (0..257).map(|start| CounterHandle::new(&rt, start)).collect();
-    assert_fails(rt.get(&counters[256].total(&rt)), ErrorKind::Limit, "at most 256 actors");
-    let totals: Vec<_> = counters[..256].iter().map(|counter| counter.total(&rt)).collect();
+    let counters: Vec<_> = (0..257)
+        .map(|start| CounterHandle::new(&rt, start))
+        .collect();
+    assert_fails(
+        rt.get(&counters[256].total(&rt)),
+        ErrorKind::Limit,
+        "at most 256 actors",
+    );
+    let totals: Vec<_> = counters[..256]
+        .iter()
+        .map(|counter| counter.total(&rt))
+        .collect();
     assert_eq!(rt.get_all(&totals), Ok((0..256).collect()));
     let gate = scratch.gate("open");
     gate.open();
@@ -238,7 +300,10 @@ fn on_a_cluster_an_actor_takes_a_whole_worker_and_waits_for_one() {
     let (task, call) = (pid::remote(&rt), second.pid(&rt));
     let stats = rt.stats().unwrap();
     assert_eq!((stats.actors_waiting, stats.tasks_running), (1, 0));
-    assert_eq!(format!("CounterHandle({})", stats.workers[0].actor), format!("{first:?}"));
+    assert_eq!(
+        format!("CounterHandle({})", stats.workers[0].actor),
+        format!("{first:?}")
+    );
     rt.kill(first);
     assert_eq!(rt.get(&call), Ok(worker.pid()));
     assert!(!rt.ready(&task));
@@ -255,10 +320,17 @@ fn an_actor_goes_with_its_driver_even_in_the_middle_of_a_call() {
     gate.await_arrival(1);
     let call = counter.total(&other);
     drop(owner);
-    assert_fails(other.get(&call), ErrorKind::ActorDied, "its driver has left");
+    assert_fails(
+        other.get(&call),
+        ErrorKind::ActorDied,
+        "its driver has left",
+    );
     drop(call);
     cluster.await_emptiness();
-    assert_eq!(other.get(&CounterHandle::new(&other, 5).total(&other)), Ok(5));
+    assert_eq!(
+        other.get(&CounterHandle::new(&other, 5).total(&other)),
+        Ok(5)
+    );
 }
 
 #[test]
@@ -283,7 +355,10 @@ fn cancelling_or_timing_out_a_started_call_fails_only_its_ref() {
 fn a_call_that_is_cancelled_before_it_can_start_never_runs() {
     let (rt, scratch) = (local(1), Scratch::new());
     let (counter, gate) = (CounterHandle::new(&rt, 0), scratch.gate("input"));
-    let (blocked, next) = (counter.add(&rt, after::remote(&rt, &gate, 100)), counter.add(&rt, 1));
+    let (blocked, next) = (
+        counter.add(&rt, after::remote(&rt, &gate, 100)),
+        counter.add(&rt, 1),
+    );
     rt.cancel(&blocked);
     assert_eq!(rt.get(&next), Ok(1));
     gate.open();
@@ -313,13 +388,19 @@ fn an_actor_that_always_crashes_its_worker_ends_after_its_retries() {
     assert_eq!(runs.count(), 3);
 
     let (counter, runs) = (CounterHandle::new(&client, 0), scratch.tally("method"));
-    let calls = (counter.add(&rt, 1), counter.crash(&rt, &runs), counter.add(&rt, 1));
+    let calls = (
+        counter.add(&rt, 1),
+        counter.crash(&rt, &runs),
+        counter.add(&rt, 1),
+    );
     assert_fails(rt.get(&calls.1), ErrorKind::ActorDied, "SIGKILL");
     assert_fails(rt.get(&calls.2), ErrorKind::ActorDied, "3 attempts");
     assert_eq!(rt.get(&calls.0), Ok(1));
     assert!((3..=6).contains(&runs.count()));
     rt.get(&pid::remote(&rt)).unwrap();
-    until("one worker is left", || rt.stats().unwrap().workers.len() == 1);
+    until("one worker is left", || {
+        rt.stats().unwrap().workers.len() == 1
+    });
 }
 
 #[test]
@@ -327,8 +408,16 @@ fn an_actor_that_waits_for_itself_is_a_deadlock() {
     let (rt, scratch) = (local(1), Scratch::new());
     let (counter, gate) = (CounterHandle::new(&rt, 1), scratch.gate("open"));
     gate.open();
-    assert_fails(rt.get(&counter.ask(&rt, gate, counter)), ErrorKind::Deadlock, "Counter");
-    assert_fails(rt.get(&counter.bump_by_task(&rt, counter)), ErrorKind::Deadlock, "for itself");
+    assert_fails(
+        rt.get(&counter.ask(&rt, gate, counter)),
+        ErrorKind::Deadlock,
+        "Counter",
+    );
+    assert_fails(
+        rt.get(&counter.bump_by_task(&rt, counter)),
+        ErrorKind::Deadlock,
+        "for itself",
+    );
     assert!(rt.get(&counter.total(&rt)).is_ok());
 }
 

@@ -35,13 +35,21 @@ fn bytes_of(batch: &RecordBatch) -> &[u8] {
 }
 
 fn held_bytes(client: &Client) -> usize {
-    client.stats().unwrap().workers.iter().map(|worker| worker.held_bytes as usize).sum()
+    client
+        .stats()
+        .unwrap()
+        .workers
+        .iter()
+        .map(|worker| worker.held_bytes as usize)
+        .sum()
 }
 
 /// Distinct texts of `width` bytes, and some nulls.
 fn texts(rows: usize, width: usize) -> StringArray {
     let padding = "x".repeat(width - 8);
-    (0..rows).map(|row| (row % 11 != 3).then(|| format!("{row:08}{padding}"))).collect()
+    (0..rows)
+        .map(|row| (row % 11 != 3).then(|| format!("{row:08}{padding}")))
+        .collect()
 }
 
 fn views(rows: usize, width: usize) -> ArrayRef {
@@ -49,7 +57,9 @@ fn views(rows: usize, width: usize) -> ArrayRef {
 }
 
 fn dictionary(values: ArrayRef) -> ArrayRef {
-    let keys = (0..values.len() as i32).rev().map(|key| (key % 13 != 5).then_some(key));
+    let keys = (0..values.len() as i32)
+        .rev()
+        .map(|key| (key % 13 != 5).then_some(key));
     Arc::new(DictionaryArray::new(keys.collect::<Int32Array>(), values))
 }
 
@@ -68,7 +78,9 @@ fn numbers(rows: usize) -> ArrayRef {
 fn union(inner: ArrayRef, is_dense: bool) -> ArrayRef {
     let (rows, other) = (inner.len(), numbers(inner.len()));
     let fields = UnionFields::from_iter([(2, field("a", &inner)), (5, field("b", &other))]);
-    let kinds = (0..rows).map(|row| if row % 3 == 0 { 5 } else { 2 }).collect();
+    let kinds = (0..rows)
+        .map(|row| if row % 3 == 0 { 5 } else { 2 })
+        .collect();
     let offsets = is_dense.then(|| (0..rows as i32).collect());
     Arc::new(UnionArray::try_new(fields, kinds, offsets, vec![inner, other]).unwrap())
 }
@@ -94,26 +106,46 @@ const NESTINGS: [Nesting; 11] = [
         ))
     }),
     ("large list", |inner| {
-        let (offsets, field) =
-            (OffsetBuffer::from_lengths(lengths(inner.len())), field("item", &inner));
+        let (offsets, field) = (
+            OffsetBuffer::from_lengths(lengths(inner.len())),
+            field("item", &inner),
+        );
         Arc::new(LargeListArray::new(field, offsets, inner, None))
     }),
     ("fixed list", |inner| {
         let rows = inner.len();
-        Arc::new(FixedSizeListArray::new(field("item", &inner), 1, inner, nulls(rows)))
+        Arc::new(FixedSizeListArray::new(
+            field("item", &inner),
+            1,
+            inner,
+            nulls(rows),
+        ))
     }),
     ("list view", |inner| {
         let rows = inner.len();
         let starts = (0..rows as i32).rev().map(|row| row & !1).collect();
         let sizes = lengths(rows).map(|len| len as i32).collect();
-        Arc::new(ListViewArray::new(field("item", &inner), starts, sizes, inner, nulls(rows)))
+        Arc::new(ListViewArray::new(
+            field("item", &inner),
+            starts,
+            sizes,
+            inner,
+            nulls(rows),
+        ))
     }),
     ("struct", |inner| {
         let rows = inner.len();
-        Arc::new(StructArray::new([field("a", &inner)].into(), vec![inner], nulls(rows)))
+        Arc::new(StructArray::new(
+            [field("a", &inner)].into(),
+            vec![inner],
+            nulls(rows),
+        ))
     }),
     ("map", |inner| {
-        let (rows, key) = (inner.len(), Field::new("key", DataType::Int32, false).into());
+        let (rows, key) = (
+            inner.len(),
+            Field::new("key", DataType::Int32, false).into(),
+        );
         let entries =
             StructArray::from(vec![(key, numbers(rows)), (field("value", &inner), inner)]);
         let field = Field::new("entries", entries.data_type().clone(), false).into();
@@ -132,7 +164,9 @@ const NESTINGS: [Nesting; 11] = [
 fn rows_of(batch: &RecordBatch) -> Vec<String> {
     let options = arrow_cast::display::FormatOptions::new().with_null("null");
     let column = arrow_cast::display::ArrayFormatter::try_new(batch.column(0), &options).unwrap();
-    (0..batch.num_rows()).map(|row| column.value(row).to_string()).collect()
+    (0..batch.num_rows())
+        .map(|row| column.value(row).to_string())
+        .collect()
 }
 
 #[test]
@@ -140,16 +174,23 @@ fn a_slice_of_any_nested_column_is_equal_and_leaves_its_parent_behind() {
     const ROWS: usize = 400;
     let rt = local(1);
     let plain: ArrayRef = Arc::new(texts(ROWS, 500));
-    let leaves =
-        [("text", plain.clone()), ("views", views(ROWS, 500)), ("dictionary", dictionary(plain))];
+    let leaves = [
+        ("text", plain.clone()),
+        ("views", views(ROWS, 500)),
+        ("dictionary", dictionary(plain)),
+    ];
     let mut failures = Vec::new();
     for (leaf_name, leaf) in leaves {
-        for (outer, inner) in
-            NESTINGS.iter().flat_map(|outer| NESTINGS.iter().map(move |inner| (outer, inner)))
+        for (outer, inner) in NESTINGS
+            .iter()
+            .flat_map(|outer| NESTINGS.iter().map(move |inner| (outer, inner)))
         {
             let name = format!("{} of {} of {leaf_name}", outer.0, inner.0);
             let whole = batch_of(outer.1(inner.1(leaf.clone())));
-            if name.replace("alone of ", "").contains("dictionary of dictionary") {
+            if name
+                .replace("alone of ", "")
+                .contains("dictionary of dictionary")
+            {
                 // IPC has no way to write this.
                 assert_fails(rt.get(&rt.put(&whole)), ErrorKind::Codec, "RecordBatch");
                 continue;
@@ -174,28 +215,40 @@ fn a_slice_of_any_nested_column_is_equal_and_leaves_its_parent_behind() {
 #[dista::task]
 fn hundredths(batch: RecordBatch) -> Vec<RecordBatch> {
     let rows = batch.num_rows() / 100;
-    (0..100).map(|part| batch.slice(part * rows, rows)).collect()
+    (0..100)
+        .map(|part| batch.slice(part * rows, rows))
+        .collect()
 }
 
 #[test]
 fn a_batch_of_views_and_dictionaries_cut_in_a_hundred_is_stored_once() {
     const ROWS: usize = 5000;
     let rt = local(1);
-    let columns =
-        [("views", views(ROWS, 11_000)), ("keys", dictionary(Arc::new(texts(ROWS, 11_000))))];
+    let columns = [
+        ("views", views(ROWS, 11_000)),
+        ("keys", dictionary(Arc::new(texts(ROWS, 11_000)))),
+    ];
     let whole = RecordBatch::try_from_iter(columns).unwrap();
     let parts = hundredths::remote_many(&rt, &whole, 100);
     assert!(rt.get_all(&parts).unwrap() == hundredths(whole));
     let stored = held_bytes(&rt);
-    assert!((90_000_000..110_000_000).contains(&stored), "{stored} bytes");
+    assert!(
+        (90_000_000..110_000_000).contains(&stored),
+        "{stored} bytes"
+    );
 }
 
 #[test]
 fn a_small_dictionary_keeps_its_unused_members_even_in_a_large_batch() {
     let rt = local(1);
     let sizes = Arc::new(StringArray::from(vec!["small", "medium", "large"]));
-    let whole = batch_of(Arc::new(DictionaryArray::new(Int8Array::from(vec![2; MIB]), sizes)));
-    let back = rt.get(&echo::remote(&rt, echo::remote(&rt, &whole))).unwrap();
+    let whole = batch_of(Arc::new(DictionaryArray::new(
+        Int8Array::from(vec![2; MIB]),
+        sizes,
+    )));
+    let back = rt
+        .get(&echo::remote(&rt, echo::remote(&rt, &whole)))
+        .unwrap();
     assert_eq!(back.column(0).as_any_dictionary().values().len(), 3);
 }
 
@@ -206,7 +259,10 @@ fn a_long_run_costs_no_more_than_a_short_one() {
     let run = RunArray::try_new(&Int64Array::from(vec![ROWS]), &views(1, 500)).unwrap();
     let back = rt.get(&echo::remote(&rt, batch_of(Arc::new(run)))).unwrap();
     assert_eq!(back.num_rows(), ROWS as usize);
-    assert_eq!(back.column(0).to_data().child_data()[1], views(1, 500).to_data());
+    assert_eq!(
+        back.column(0).to_data().child_data()[1],
+        views(1, 500).to_data()
+    );
 }
 
 #[test]
@@ -222,7 +278,9 @@ fn batches_without_rows_or_columns_and_with_metadata_come_back_equal() {
         RecordBatch::new_empty(Schema::empty().into()),
         RecordBatch::try_new_with_options(Schema::empty().into(), vec![], &seven_rows).unwrap(),
         batch_of(Arc::new(NullArray::new(5))),
-        batch_of(Arc::new(BooleanArray::from(vec![true, false, false, true]).slice(1, 3))),
+        batch_of(Arc::new(
+            BooleanArray::from(vec![true, false, false, true]).slice(1, 3),
+        )),
     ] {
         assert_eq!(rt.get(&echo::remote(&rt, &batch)), Ok(batch));
     }
@@ -239,8 +297,16 @@ fn vectors_and_options_of_batches_keep_their_own_dictionaries() {
     let coded =
         |words: [&str; 3]| batch_of(Arc::new(DictionaryArray::<Int8Type>::from_iter(words)));
     let runs = batch_of(Arc::new(RunArray::<Int32Type>::from_iter(["a", "a", "b"])));
-    let batches = vec![coded(["a", "b", "a"]), coded(["c", "c", "a"]), runs, filled(MIB + 1, 1)];
-    let sparse: Vec<_> = batches.iter().flat_map(|batch| [None, Some(batch.clone())]).collect();
+    let batches = vec![
+        coded(["a", "b", "a"]),
+        coded(["c", "c", "a"]),
+        runs,
+        filled(MIB + 1, 1),
+    ];
+    let sparse: Vec<_> = batches
+        .iter()
+        .flat_map(|batch| [None, Some(batch.clone())])
+        .collect();
     assert!(rt.get(&present::remote(&rt, sparse)).unwrap() == Some(batches));
 }
 
@@ -257,7 +323,12 @@ struct Table {
 #[dista::task]
 fn table(len: usize) -> Table {
     let rest = vec![filled(len / 4, 2), filled(len / 4, 3)];
-    Table { name: "odd".into(), first: filled(len / 2, 1), rest, version: 9 }
+    Table {
+        name: "odd".into(),
+        first: filled(len / 2, 1),
+        rest,
+        version: 9,
+    }
 }
 
 #[dista::task]
@@ -300,7 +371,11 @@ struct Usage {
 #[dista::task]
 fn usage(client: &Client) -> Usage {
     let pid = std::process::id();
-    Usage { pid, private_bytes: private_bytes(pid), fetched: client.bytes_fetched() }
+    Usage {
+        pid,
+        private_bytes: private_bytes(pid),
+        fetched: client.bytes_fetched(),
+    }
 }
 
 #[dista::task]
@@ -321,11 +396,16 @@ fn read_table(client: &Client, table: Table) -> Usage {
 fn a_reader_on_the_same_host_copies_and_fetches_nothing() {
     let rt = local(1);
     let before = rt.get(&usage::remote(&rt)).unwrap();
-    let alone = rt.get(&read_batch::remote(&rt, filled(256 * MIB, 1))).unwrap();
+    let alone = rt
+        .get(&read_batch::remote(&rt, filled(256 * MIB, 1)))
+        .unwrap();
     let inside = rt.get(&read_table::remote(&rt, table(64 * MIB))).unwrap();
     for after in [alone, inside] {
         assert_eq!((after.pid, after.fetched), (before.pid, 0));
-        assert!(after.private_bytes < before.private_bytes + 5 * MIB, "{before:?}, then {after:?}");
+        assert!(
+            after.private_bytes < before.private_bytes + 5 * MIB,
+            "{before:?}, then {after:?}"
+        );
     }
 }
 
@@ -334,6 +414,8 @@ fn the_driver_reads_a_result_where_it_lies() {
     let rt = local(1);
     let result = table::remote(&rt, 8 * MIB);
     let tables = [rt.get(&result).unwrap(), rt.get(&result).unwrap()];
-    let [first, second] = tables.each_ref().map(|table| bytes_of(&table.rest[1]).as_ptr());
+    let [first, second] = tables
+        .each_ref()
+        .map(|table| bytes_of(&table.rest[1]).as_ptr());
     assert_eq!((first, rt.bytes_fetched()), (second, 0));
 }

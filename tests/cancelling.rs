@@ -87,7 +87,10 @@ fn cancelled_work_that_has_not_started_never_does() {
     assert_fails(rt.get(&dependant), ErrorKind::Cancelled, "input failed: ");
     await_empty_queue(&rt);
     gate.open();
-    assert_eq!(rt.get_all(&[first, mark::remote(&rt, &ran)]), Ok(vec![1, 1]));
+    assert_eq!(
+        rt.get_all(&[first, mark::remote(&rt, &ran)]),
+        Ok(vec![1, 1])
+    );
 }
 
 #[test]
@@ -98,7 +101,11 @@ fn running_work_sees_that_it_is_cancelled() {
     let pid = ended.await_arrival(1);
     assert!(!rt.is_cancelled() && !ended.is_open());
     rt.cancel(&result);
-    assert_fails(rt.get(&result), ErrorKind::Cancelled, "until_cancelled: cancelled");
+    assert_fails(
+        rt.get(&result),
+        ErrorKind::Cancelled,
+        "until_cancelled: cancelled",
+    );
     assert_eq!(rt.get(&echo::remote(&rt, 5)), Ok(5));
     assert!(ended.is_open() && is_alive(pid));
 }
@@ -110,7 +117,9 @@ fn cancelling_one_part_cancels_its_call_and_a_finished_call_stays() {
     rt.check(&finished).unwrap();
     let parts = gated_parts::remote_many(&rt, scratch.gate("gate"), 3);
     rt.cancel(&[&finished, &parts[2]]);
-    parts.iter().for_each(|part| assert_fails(rt.get(part), ErrorKind::Cancelled, "cancelled"));
+    parts
+        .iter()
+        .for_each(|part| assert_fails(rt.get(part), ErrorKind::Cancelled, "cancelled"));
     assert_eq!(rt.get(&finished), Ok(5));
 }
 
@@ -121,15 +130,25 @@ fn cancelling_the_start_of_a_long_chain_fails_all_of_it() {
     let end = (0..50_000).fold(start.clone(), |link, _| echo::remote(&rt, link));
     rt.cancel(&start);
     let error = rt.get(&end).unwrap_err();
-    assert_eq!(error.to_string(), "cancelling::echo: input failed: cancelling::gated: cancelled");
+    assert_eq!(
+        error.to_string(),
+        "cancelling::echo: input failed: cancelling::gated: cancelled"
+    );
 }
 
 #[test]
 fn a_time_limit_fails_the_ref_and_tells_the_task() {
     let scratch = Scratch::new();
-    let by_default = Runtime::builder().workers(1).task_timeout(LIMIT).start().unwrap();
+    let by_default = Runtime::builder()
+        .workers(1)
+        .task_timeout(LIMIT)
+        .start()
+        .unwrap();
     let plain = local(1);
-    for (name, client) in [("default", by_default.clone()), ("option", plain.with_timeout(LIMIT))] {
+    for (name, client) in [
+        ("default", by_default.clone()),
+        ("option", plain.with_timeout(LIMIT)),
+    ] {
         let ended = scratch.gate(name);
         assert_fails(
             client.get(&until_cancelled::remote(&client, &ended)),
@@ -148,7 +167,11 @@ fn a_time_limit_counts_from_the_tasks_start() {
     let _first = gated::remote(&rt, &gate);
     gate.await_arrival(1);
     let limited = echo::remote(&rt.with_timeout(limit), 5);
-    assert_fails(rt.get_timeout(&limited, limit * 3 / 2), ErrorKind::TimedOut, "waiting for");
+    assert_fails(
+        rt.get_timeout(&limited, limit * 3 / 2),
+        ErrorKind::TimedOut,
+        "waiting for",
+    );
     gate.open();
     assert_eq!(rt.get(&limited), Ok(5));
 }
@@ -170,7 +193,9 @@ fn get_stuck(rt: &Runtime, scratch: &Scratch) -> (ObjectRef<Vec<u8>>, u32) {
 fn a_local_worker_with_a_stuck_task_is_replaced_and_its_results_survive() {
     let (rt, scratch) = (local(1), Scratch::new());
     let (stored, pid) = get_stuck(&rt, &scratch);
-    until("the worker is replaced", || !is_alive(pid) && rt.stats().unwrap().workers.len() == 1);
+    until("the worker is replaced", || {
+        !is_alive(pid) && rt.stats().unwrap().workers.len() == 1
+    });
     assert_eq!(rt.get(&stored), Ok(large()));
 }
 
@@ -182,17 +207,27 @@ fn a_cluster_worker_with_a_stuck_task_starts_afresh_once_it_has_a_peer() {
     assert!(!worker.stderr().contains("afresh"));
 
     let _peer = cluster.worker();
-    until("it starts afresh", || worker.stderr().contains("starting afresh"));
+    until("it starts afresh", || {
+        worker.stderr().contains("starting afresh")
+    });
     let has_rejoined =
         |joined: &dista::WorkerStats| joined.pid == u64::from(pid) && !joined.draining;
-    until("it rejoins", || cluster.stats().workers.iter().any(has_rejoined));
-    assert_eq!((rt.get(&stored), cluster.stats().tasks_retried), (Ok(large()), 0));
+    until("it rejoins", || {
+        cluster.stats().workers.iter().any(has_rejoined)
+    });
+    assert_eq!(
+        (rt.get(&stored), cluster.stats().tasks_retried),
+        (Ok(large()), 0)
+    );
 }
 
 #[test]
 fn cancelling_or_timing_out_a_started_method_fails_only_its_ref() {
     let (rt, scratch) = (local(1), Scratch::new());
-    let (steps, gates) = (StepsHandle::new(&rt), [scratch.gate("a"), scratch.gate("b")]);
+    let (steps, gates) = (
+        StepsHandle::new(&rt),
+        [scratch.gate("a"), scratch.gate("b")],
+    );
     let cancelled = steps.gated_step(&rt, &gates[0]);
     gates[0].await_arrival(1);
     rt.cancel(&cancelled);
@@ -225,9 +260,13 @@ fn a_scope_leaves_no_work_and_no_actor_behind() {
     let (ended, ran) = (scratch.gate("ended"), scratch.tally("ran"));
     let outsider = StepsHandle::new(&rt);
     let (finished, running, steps) = rt.scope(|client| {
-        let (finished, steps) =
-            (echo::remote(client, 5), StepsHandle::new(&client.with_retries(1)));
-        client.get_all(&[finished.clone(), steps.step(client), outsider.step(client)]).unwrap();
+        let (finished, steps) = (
+            echo::remote(client, 5),
+            StepsHandle::new(&client.with_retries(1)),
+        );
+        client
+            .get_all(&[finished.clone(), steps.step(client), outsider.step(client)])
+            .unwrap();
         let running = until_cancelled::remote(client, &ended);
         ended.await_arrival(1);
         (0..100).for_each(|_| drop(mark::remote(client, &ran)));
@@ -237,7 +276,9 @@ fn a_scope_leaves_no_work_and_no_actor_behind() {
     assert_fails(rt.get(&running), ErrorKind::Cancelled, "cancelled");
     assert_fails(rt.get(&steps.step(&rt)), ErrorKind::ActorDied, "was killed");
     assert_eq!(rt.get(&outsider.step(&rt)), Ok(2));
-    until("only the outsider's worker is extra", || rt.stats().unwrap().workers.len() == 2);
+    until("only the outsider's worker is extra", || {
+        rt.stats().unwrap().workers.len() == 2
+    });
     assert_eq!(rt.get(&mark::remote(&rt, &ran)), Ok(1));
 }
 

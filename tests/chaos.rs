@@ -38,7 +38,9 @@ fn node(a: u64, b: u64) -> u64 {
 
 #[dista::task]
 fn tree(client: &Client, salt: u64, depth: u32) -> Result<u64> {
-    let Some(depth) = depth.checked_sub(1) else { return Ok(node(salt, 0)) };
+    let Some(depth) = depth.checked_sub(1) else {
+        return Ok(node(salt, 0));
+    };
     let halves =
         client.get_all(&[1, 2].map(|side| tree::remote(client, mix(salt, side), depth)))?;
     Ok(mix(halves[0], halves[1]))
@@ -46,7 +48,11 @@ fn tree(client: &Client, salt: u64, depth: u32) -> Result<u64> {
 
 fn expected_tree(salt: u64, depth: u32) -> u64 {
     let half = |side| expected_tree(mix(salt, side), depth - 1);
-    if depth == 0 { mix(salt, 0) } else { mix(half(1), half(2)) }
+    if depth == 0 {
+        mix(salt, 0)
+    } else {
+        mix(half(1), half(2))
+    }
 }
 
 fn part(salt: u64, index: u64) -> Vec<u8> {
@@ -72,7 +78,10 @@ struct Chain {
 #[dista::actor]
 impl Chain {
     fn new(ballast: usize) -> Self {
-        Self { digest: 0, ballast: vec![0; ballast] }
+        Self {
+            digest: 0,
+            ballast: vec![0; ballast],
+        }
     }
 
     fn link(&mut self, value: u64) -> u64 {
@@ -102,7 +111,14 @@ impl Job {
         let client = client.with_retries(RETRIES);
         let (every, ballast) = ([0, 3, 20][rng.usize(..3)], [0, PART_BYTES][rng.usize(..2)]);
         let chain = ChainHandle::new(&client.with_checkpoint_every(every), ballast);
-        Self { client, rng, chain, digest: 0, rounds: 0, losses: 0 }
+        Self {
+            client,
+            rng,
+            chain,
+            digest: 0,
+            rounds: 0,
+            losses: 0,
+        }
     }
 
     fn round(&mut self) {
@@ -149,8 +165,14 @@ impl Job {
     fn shuffle(&self, salt: u64) -> Vec<ObjectRef<Vec<u8>>> {
         let scatter = |map| scatter::remote_many(&self.client, mix(salt, map), WIDTH as usize);
         let maps: Vec<_> = (0..WIDTH).map(scatter).collect();
-        let column = |index: usize| maps.iter().map(|map| map[index].clone()).collect::<Vec<_>>();
-        (0..WIDTH as usize).map(|index| gather::remote(&self.client, column(index))).collect()
+        let column = |index: usize| {
+            maps.iter()
+                .map(|map| map[index].clone())
+                .collect::<Vec<_>>()
+        };
+        (0..WIDTH as usize)
+            .map(|index| gather::remote(&self.client, column(index)))
+            .collect()
     }
 
     /// Runs rounds until `faults` returns, and one more. Then nothing may be left.
@@ -173,7 +195,10 @@ impl Job {
             "actors_moved_total",
         ];
         let counts = series.map(|name| (name, cluster.head_metric(name)));
-        counts.into_iter().chain([("rounds", self.rounds), ("lost", self.losses)]).collect()
+        counts
+            .into_iter()
+            .chain([("rounds", self.rounds), ("lost", self.losses)])
+            .collect()
     }
 }
 
@@ -230,19 +255,25 @@ impl Saboteur<'_> {
         };
         *self.fired.entry(name).or_default() += 1;
         if fault != Fault::Pause {
-            self.serving.push(Process::spawn(self.cluster.aim(&mut Cluster::role("worker"))));
+            self.serving.push(Process::spawn(
+                self.cluster.aim(&mut Cluster::role("worker")),
+            ));
         }
     }
 
     fn relent(&mut self) {
         for worker in self.frozen.drain(..) {
-            until("it is given up", || self.cluster.listing(worker.pid()).is_none());
+            until("it is given up", || {
+                self.cluster.listing(worker.pid()).is_none()
+            });
             worker.thaw();
             self.serving.push(worker);
         }
         self.draining.iter_mut().for_each(Process::await_drained);
         for worker in &self.serving {
-            until("all have joined", || self.cluster.listing(worker.pid()).is_some());
+            until("all have joined", || {
+                self.cluster.listing(worker.pid()).is_some()
+            });
         }
     }
 }
@@ -252,19 +283,42 @@ fn run(seed: u64) -> Counts {
     // A gentle run must lose and repeat nothing, so nobody may be taken for dead in it.
     let is_gentle = rng.u8(..4) == 0;
     let cluster = Cluster::watched(&[
-        if is_gentle { ("DISTA_KEEPALIVE_SECONDS", "60") } else { SHORT_KEEPALIVE },
+        if is_gentle {
+            ("DISTA_KEEPALIVE_SECONDS", "60")
+        } else {
+            SHORT_KEEPALIVE
+        },
         ("DISTA_SHM", ["0", "1"][rng.usize(..2)]),
         ("DISTA_WORKER_SLOTS", ["1", "3"][rng.usize(..2)]),
-        ("DISTA_CHECKPOINT_URI", ["", checkpoints.path().to_str().unwrap()][rng.usize(..2)]),
+        (
+            "DISTA_CHECKPOINT_URI",
+            ["", checkpoints.path().to_str().unwrap()][rng.usize(..2)],
+        ),
     ]);
-    let menu = [Fault::Drain, Fault::Pause, Fault::Drain, Fault::Kill, Fault::Kill, Fault::Freeze];
+    let menu = [
+        Fault::Drain,
+        Fault::Pause,
+        Fault::Drain,
+        Fault::Kill,
+        Fault::Kill,
+        Fault::Freeze,
+    ];
     let menu = if is_gentle { &menu[..3] } else { &menu[1..] };
-    let faults: Vec<_> = (0..rng.usize(3..=7)).map(|_| menu[rng.usize(..menu.len())]).collect();
+    let faults: Vec<_> = (0..rng.usize(3..=7))
+        .map(|_| menu[rng.usize(..menu.len())])
+        .collect();
 
     let (rt, serving) = (cluster.driver(), cluster.workers::<WORKERS>().into());
     let job = Job::new(&rt, rng.fork());
     let (frozen, draining, fired) = Default::default();
-    let mut saboteur = Saboteur { cluster: &cluster, rng, serving, frozen, draining, fired };
+    let mut saboteur = Saboteur {
+        cluster: &cluster,
+        rng,
+        serving,
+        frozen,
+        draining,
+        fired,
+    };
     let mut counts = job.endure(&cluster, || {
         faults.iter().for_each(|&fault| saboteur.strike(fault));
         saboteur.relent();
@@ -273,18 +327,30 @@ fn run(seed: u64) -> Counts {
         let harm = ["lost", "tasks_retried_total", "actor_restarts_total"].map(|name| counts[name]);
         assert_eq!((harm, cluster.stats().tasks_failed), ([0; 3], 0));
     }
-    until("no checkpoint is left", || files_in(checkpoints.path()).is_empty());
+    until("no checkpoint is left", || {
+        files_in(checkpoints.path()).is_empty()
+    });
     counts.append(&mut saboteur.fired);
     counts
 }
 
 #[test]
 fn a_job_gives_the_right_values_under_random_faults() {
-    let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    let number = |name| {
+        env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().expect(name))
+    };
     let first = number("DISTA_CHAOS_SEED").unwrap_or_else(|| fastrand::u32(..).into());
     let seeds = Mutex::new(first..first + number("DISTA_CHAOS_RUNS").unwrap_or(8));
     let (total, has_failed) = (Mutex::new(Counts::new()), AtomicBool::new(false));
-    let next_seed = || seeds.lock().unwrap().next().filter(|_| !has_failed.load(SeqCst));
+    let next_seed = || {
+        seeds
+            .lock()
+            .unwrap()
+            .next()
+            .filter(|_| !has_failed.load(SeqCst))
+    };
     let runner = || {
         while let Some(seed) = next_seed() {
             let named = thread::Builder::new().name(format!("seed {seed}"));
@@ -294,7 +360,9 @@ fn a_job_gives_the_right_values_under_random_faults() {
             };
             println!("seed {seed}: {counts:?}");
             let mut total = total.lock().unwrap();
-            counts.into_iter().for_each(|(name, count)| *total.entry(name).or_default() += count);
+            counts
+                .into_iter()
+                .for_each(|(name, count)| *total.entry(name).or_default() += count);
         }
     };
     thread::scope(|scope| (0..RUNS_AT_ONCE).for_each(|_| drop(scope.spawn(runner))));
@@ -305,13 +373,25 @@ fn a_job_gives_the_right_values_under_random_faults() {
 #[ignore = "needs root and ip"]
 fn a_job_gives_the_right_values_across_a_partition() {
     isolate();
-    let cluster =
-        Cluster::watched(&[SHORT_KEEPALIVE, ("DISTA_BIND", "0.0.0.0"), ("DISTA_SHM", "0")]);
+    let cluster = Cluster::watched(&[
+        SHORT_KEEPALIVE,
+        ("DISTA_BIND", "0.0.0.0"),
+        ("DISTA_SHM", "0"),
+    ]);
     let head = cluster.address.replace("127.0.0.1", NEAR_IP);
-    let spawn =
-        |()| Process::spawn(cluster.aim(&mut Cluster::role("worker")).env("DISTA_HEAD", &head));
+    let spawn = |()| {
+        Process::spawn(
+            cluster
+                .aim(&mut Cluster::role("worker"))
+                .env("DISTA_HEAD", &head),
+        )
+    };
     let far = on_far_host(|| [(); 2].map(spawn));
-    let far_count = || far.iter().filter_map(|worker| cluster.listing(worker.pid())).count();
+    let far_count = || {
+        far.iter()
+            .filter_map(|worker| cluster.listing(worker.pid()))
+            .count()
+    };
     until("they join", || far_count() == 2);
 
     // The actor starts on the far side, as there is no other worker yet.
@@ -323,7 +403,9 @@ fn a_job_gives_the_right_values_across_a_partition() {
         for cuts in 1..=2 {
             ip("link set near down");
             let has_noticed = |worker: &Process| worker.stderr().matches("silent").count() >= cuts;
-            until("both sides notice", || far_count() == 0 && far.iter().all(has_noticed));
+            until("both sides notice", || {
+                far_count() == 0 && far.iter().all(has_noticed)
+            });
             ip("link set near up");
             until("they rejoin", || far_count() == 2);
         }

@@ -29,7 +29,10 @@ impl Codec for Journal {
 #[dista::actor]
 impl Journal {
     fn new() -> Self {
-        Self { entries: Vec::new(), gate: None }
+        Self {
+            entries: Vec::new(),
+            gate: None,
+        }
     }
 
     fn append(&mut self, entry: u32, runs: Tally) {
@@ -58,10 +61,19 @@ struct Bench {
 impl Bench {
     fn new(settings: &[(&str, &str)], every: u64) -> Self {
         let cluster = Cluster::watched(settings);
-        let (workers, rt, runs) =
-            (cluster.workers(), cluster.driver(), cluster.scratch.tally("runs"));
+        let (workers, rt, runs) = (
+            cluster.workers(),
+            cluster.driver(),
+            cluster.scratch.tally("runs"),
+        );
         let journal = JournalHandle::new(&rt.with_checkpoint_every(every));
-        Self { rt, journal, runs, workers, cluster }
+        Self {
+            rt,
+            journal,
+            runs,
+            workers,
+            cluster,
+        }
     }
 
     fn append(&self, entries: std::ops::Range<u32>) {
@@ -78,7 +90,9 @@ impl Bench {
 
     fn host(&self) -> &Process {
         let hosts = |worker: &&Process| {
-            self.cluster.listing(worker.pid()).is_some_and(|worker| worker.actor != 0)
+            self.cluster
+                .listing(worker.pid())
+                .is_some_and(|worker| worker.actor != 0)
         };
         eventually("it has a host", || self.workers.iter().find(hosts))
     }
@@ -94,7 +108,10 @@ fn uri(folder: &Path) -> (&'static str, &str) {
 
 #[track_caller]
 fn only_file(folder: &Path) -> PathBuf {
-    eventually("one file is left", || <[_; 1]>::try_from(files_in(folder)).ok())[0].clone()
+    eventually("one file is left", || {
+        <[_; 1]>::try_from(files_in(folder)).ok()
+    })[0]
+        .clone()
 }
 
 #[test]
@@ -109,7 +126,10 @@ fn only_the_last_checkpoint_is_kept_and_kill_deletes_that() {
     bench.append(45..47);
     assert_eq!(bench.entries(), Ok((0..47).collect()));
     bench.kill_host();
-    assert_eq!((bench.entries(), bench.runs.count()), (Ok((0..47).collect()), 49));
+    assert_eq!(
+        (bench.entries(), bench.runs.count()),
+        (Ok((0..47).collect()), 49)
+    );
     assert_eq!(bench.checkpoint(), Ok(49));
     bench.rt.kill(bench.journal);
     until("none is left", || files_in(folder.path()).is_empty());
@@ -120,7 +140,10 @@ fn checkpoints_go_with_their_driver() {
     let save = |client: &Client, folder: &Path| {
         let journals = [0, 1].map(|_| JournalHandle::new(client));
         let covered = journals.map(|journal| client.checkpoint(journal));
-        assert_eq!((client.get_all(&covered), files_in(folder).len()), (Ok(vec![0, 0]), 2));
+        assert_eq!(
+            (client.get_all(&covered), files_in(folder).len()),
+            (Ok(vec![0, 0]), 2)
+        );
     };
     let folder = Scratch::new();
     let cluster = Cluster::with(&[uri(folder.path())]);
@@ -129,7 +152,14 @@ fn checkpoints_go_with_their_driver() {
     until("none is left", || files_in(folder.path()).is_empty());
 
     let file_uri = format!("file://{}", folder.path().display());
-    save(&Runtime::builder().workers(1).checkpoint_uri(file_uri).start().unwrap(), folder.path());
+    save(
+        &Runtime::builder()
+            .workers(1)
+            .checkpoint_uri(file_uri)
+            .start()
+            .unwrap(),
+        folder.path(),
+    );
     assert_eq!(files_in(folder.path()), [] as [PathBuf; 0]);
 }
 
@@ -147,13 +177,25 @@ fn a_death_during_a_checkpoint_falls_back_on_the_one_before() {
 
     // As if it had written half of the next file.
     let last = only_file(folder.path());
-    let (stem, serial) = last.file_stem().unwrap().to_str().unwrap().rsplit_once('-').unwrap();
-    let torn = format!("{stem}-{}.checkpoint.tmp", serial.parse::<u64>().unwrap() + 1);
+    let (stem, serial) = last
+        .file_stem()
+        .unwrap()
+        .to_str()
+        .unwrap()
+        .rsplit_once('-')
+        .unwrap();
+    let torn = format!(
+        "{stem}-{}.checkpoint.tmp",
+        serial.parse::<u64>().unwrap() + 1
+    );
     fs::write(folder.path().join(torn), &fs::read(&last).unwrap()[..100]).unwrap();
     bench.kill_host();
     gate.open();
     assert_eq!(bench.rt.get(&covered), Ok(1001));
-    assert_eq!((bench.entries(), bench.runs.count()), (Ok((0..1000).collect()), 1500));
+    assert_eq!(
+        (bench.entries(), bench.runs.count()),
+        (Ok((0..1000).collect()), 1500)
+    );
     assert_ne!(only_file(folder.path()), last);
 }
 
@@ -174,7 +216,9 @@ fn the_late_checkpoint_of_a_frozen_host_is_never_used_or_kept() {
     assert_eq!(bench.checkpoint(), Ok(10));
     let last = only_file(folder.path());
     frozen.thaw();
-    until("it rejoins", || bench.cluster.listing(frozen.pid()).is_some());
+    until("it rejoins", || {
+        bench.cluster.listing(frozen.pid()).is_some()
+    });
     assert_eq!(only_file(folder.path()), last);
     bench.kill_host();
     assert_eq!(bench.entries(), Ok((0..9).collect()));
@@ -267,9 +311,15 @@ mod s3 {
             let mut reader = BufReader::new(&client);
             let lines = reader.by_ref().lines().map_while(io::Result::ok);
             let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            let request = head.first().and_then(|line| line.split_once('?')?.0.split_once(' '));
-            let Some((method, path)) = request else { return Ok(()) };
-            let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
+            let request = head
+                .first()
+                .and_then(|line| line.split_once('?')?.0.split_once(' '));
+            let Some((method, path)) = request else {
+                return Ok(());
+            };
+            let length = head
+                .iter()
+                .find_map(|line| line.strip_prefix("content-length: "));
             let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
             reader.read_exact(&mut body)?;
             let (status, body) = match (self.faults.pop_front_if(|_| method != "DELETE"), method) {
@@ -278,10 +328,14 @@ mod s3 {
                     return Ok(());
                 }
                 (Some(Fault::Refuse(status)), _) => (status, vec![]),
-                (None, "PUT") => {
-                    (self.objects.insert(path.into(), body).map_or(200, |_| 200), vec![])
-                }
-                (None, "GET") => self.objects.get(path).map_or((404, vec![]), |o| (200, o.clone())),
+                (None, "PUT") => (
+                    self.objects.insert(path.into(), body).map_or(200, |_| 200),
+                    vec![],
+                ),
+                (None, "GET") => self
+                    .objects
+                    .get(path)
+                    .map_or((404, vec![]), |o| (200, o.clone())),
                 (None, _) => (self.objects.remove(path).map_or(404, |_| 204), vec![]),
             };
             let length = body.len();
@@ -320,14 +374,24 @@ mod s3 {
         let (bench, bucket) = mocked();
         let bucket = || bucket.lock().unwrap();
         bench.append(0..5);
-        bucket().faults.extend([Fault::Refuse(500), Fault::Refuse(503)]);
+        bucket()
+            .faults
+            .extend([Fault::Refuse(500), Fault::Refuse(503)]);
         assert_eq!(bench.checkpoint(), Ok(5));
-        assert!(bucket().objects.keys().all(|key| key.starts_with("/bucket/jobs/actor-")));
+        assert!(
+            bucket()
+                .objects
+                .keys()
+                .all(|key| key.starts_with("/bucket/jobs/actor-"))
+        );
 
         bucket().faults.extend([Fault::Refuse(503), Fault::Stall]);
         bench.kill_host();
         eventually("the read stalls", || bucket().stalled.pop());
-        assert_eq!((bench.entries(), bench.runs.count()), (Ok((0..5).collect()), 5));
+        assert_eq!(
+            (bench.entries(), bench.runs.count()),
+            (Ok((0..5).collect()), 5)
+        );
         assert!(bucket().faults.is_empty());
         bench.rt.kill(bench.journal);
         until("none is left", || bucket().objects.is_empty());
@@ -343,7 +407,9 @@ mod s3 {
         bench.append(5..8);
         for (status, attempts, text) in [(403, 1, "check the credentials"), (500, 5, "5 attempts")]
         {
-            bucket().faults.extend(vec![Fault::Refuse(status); attempts]);
+            bucket()
+                .faults
+                .extend(vec![Fault::Refuse(status); attempts]);
             assert_fails(bench.checkpoint(), ErrorKind::Io, text);
             assert!(bucket().faults.is_empty());
             assert_eq!(bucket().objects, good);
@@ -373,7 +439,15 @@ mod s3 {
         assert_eq!(bench.checkpoint(), Ok(25));
         assert_eq!(bench.cluster.head_metric("checkpoints_total"), 3);
         bench.kill_host();
-        assert_eq!((bench.entries(), bench.runs.count()), (Ok((0..25).collect()), 25));
-        assert!(bench.workers.iter().all(|worker| worker.stderr().is_empty()));
+        assert_eq!(
+            (bench.entries(), bench.runs.count()),
+            (Ok((0..25).collect()), 25)
+        );
+        assert!(
+            bench
+                .workers
+                .iter()
+                .all(|worker| worker.stderr().is_empty())
+        );
     }
 }

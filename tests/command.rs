@@ -31,7 +31,11 @@ fn exits(code: i32, command: &mut Command) -> String {
     let mut process = Process::spawn(command);
     assert_eq!(process.await_exit().code(), Some(code), "{command:?}");
     let (stdout, stderr) = (process.stdout(), process.stderr());
-    let (text, other) = if code == 0 { (stdout, stderr) } else { (stderr, stdout) };
+    let (text, other) = if code == 0 {
+        (stdout, stderr)
+    } else {
+        (stderr, stdout)
+    };
     assert_eq!(other, "");
     text
 }
@@ -48,12 +52,17 @@ fn assert_has(text: &str, part: &str) {
 
 #[track_caller]
 fn await_status(cluster: &Cluster, text: &str) {
-    until(&format!("status says {text:?}"), || ask(cluster, "status").contains(text));
+    until(&format!("status says {text:?}"), || {
+        ask(cluster, "status").contains(text)
+    });
 }
 
 fn address_of(cluster: &Cluster, worker: &Process) -> String {
     let mut workers = cluster.stats().workers.into_iter();
-    workers.find(|it| it.pid == u64::from(worker.pid())).unwrap().address
+    workers
+        .find(|it| it.pid == u64::from(worker.pid()))
+        .unwrap()
+        .address
 }
 
 #[test]
@@ -63,13 +72,18 @@ fn help_names_every_command_and_each_has_its_own() {
     assert_has(&help, "DISTA_ROLE=worker");
     for command in ["head", "status", "drain", "scale", "timeline", "stop"] {
         assert_has(&help, &format!("\n  {command} "));
-        for words in
-            [format!("{command} -h"), format!("{command} --help"), format!("help {command}")]
-        {
+        for words in [
+            format!("{command} -h"),
+            format!("{command} --help"),
+            format!("help {command}"),
+        ] {
             assert_has(&ask(&cluster, &words), &format!("Usage: dista {command}"));
         }
     }
-    assert_eq!(ask(&cluster, "--version"), format!("dista {}\n", env!("CARGO_PKG_VERSION")));
+    assert_eq!(
+        ask(&cluster, "--version"),
+        format!("dista {}\n", env!("CARGO_PKG_VERSION"))
+    );
 }
 
 #[test]
@@ -97,11 +111,20 @@ fn without_a_head_every_command_says_where_it_looked() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let nowhere = stream.local_addr().unwrap().to_string();
-    for words in ["status", "status --watch", "drain a:1", "scale --once", "timeline -o x", "stop"]
-    {
+    for words in [
+        "status",
+        "status --watch",
+        "drain a:1",
+        "scale --once",
+        "timeline -o x",
+        "stop",
+    ] {
         // If it kept trying, as workers do, the test would run out of patience.
-        let settings =
-            [("DISTA_HEAD", &*nowhere), ("DISTA_TOKEN", "t"), ("DISTA_CONNECT_TIMEOUT", "1h")];
+        let settings = [
+            ("DISTA_HEAD", &*nowhere),
+            ("DISTA_TOKEN", "t"),
+            ("DISTA_CONNECT_TIMEOUT", "1h"),
+        ];
         let error = exits(1, dista(words).envs(settings));
         assert_has(&error, &format!("no head answered at {nowhere}"));
     }
@@ -132,14 +155,23 @@ fn the_head_option_wins_over_the_variable_in_every_spelling() {
     let (cluster, other) = (generic_head(), generic_head());
     let head = &other.address;
     for words in ["status --head H", "--head H status", "status --head=H"] {
-        assert_has(&ask(&cluster, &words.replace('H', head)), &format!("head {head}: 0 workers"));
+        assert_has(
+            &ask(&cluster, &words.replace('H', head)),
+            &format!("head {head}: 0 workers"),
+        );
     }
 }
 
 #[test]
 fn a_wrong_token_or_a_taken_port_is_a_failure() {
     let cluster = generic_head();
-    assert_has(&exits(1, cluster.aim(&mut dista("stop")).env("DISTA_TOKEN", "other")), "token");
+    assert_has(
+        &exits(
+            1,
+            cluster.aim(&mut dista("stop")).env("DISTA_TOKEN", "other"),
+        ),
+        "token",
+    );
     let port = cluster.address.rsplit(':').next().unwrap();
     let error = exits(1, cluster.aim(&mut dista(&format!("head --port {port}"))));
     assert_has(&error, &format!("cannot listen on port {port}"));
@@ -148,11 +180,24 @@ fn a_wrong_token_or_a_taken_port_is_a_failure() {
 #[test]
 fn a_reader_that_leaves_ends_the_command_quietly() {
     let cluster = generic_head();
-    for words in ["--help", "status", "status --watch", "status --json --watch", "scale --once"] {
+    for words in [
+        "--help",
+        "status",
+        "status --watch",
+        "status --json --watch",
+        "scale --once",
+    ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        let output = cluster.aim(&mut dista(words)).stdout(writer).output().unwrap();
-        assert!(output.status.success() && output.stderr.is_empty(), "{words}: {output:?}");
+        let output = cluster
+            .aim(&mut dista(words))
+            .stdout(writer)
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success() && output.stderr.is_empty(),
+            "{words}: {output:?}"
+        );
     }
 }
 
@@ -179,7 +224,10 @@ fn json_status_is_one_line_with_every_promised_field() {
     let tasks: Vec<_> = (0..4).map(|_| held::remote(&rt, &gate)).collect();
     let _dependants = [after::remote(&rt, &tasks[0]), after::remote(&rt, &tasks[1])];
     gate.await_arrival(1);
-    await_status(&cluster, "1 running, 3 ready, 2 waiting for inputs; 1 done, 1 failed");
+    await_status(
+        &cluster,
+        "1 running, 3 ready, 2 waiting for inputs; 1 done, 1 failed",
+    );
 
     let line = ask(&cluster, "status --json");
     assert_eq!(line.lines().count(), 1);
@@ -215,7 +263,10 @@ fn status_says_why_work_is_waiting() {
     await_status(&cluster, "start a worker with");
     let (rt, gate) = (cluster.driver(), cluster.scratch.gate("gate"));
     let first = held::remote(&rt, &gate);
-    await_status(&cluster, "1 task waiting for a worker: the head has no worker");
+    await_status(
+        &cluster,
+        "1 task waiting for a worker: the head has no worker",
+    );
     let _stranger = cluster.worker_with(&[("DISTA_BUILD_ID", "another")]);
     await_status(&cluster, "the head has 1 worker of another build");
 
@@ -249,7 +300,10 @@ fn drain_shows_at_once_and_the_worker_exits_when_its_task_ends() {
 
     let address = address_of(&cluster, &worker);
     for _twice in 0..2 {
-        assert_eq!(ask(&cluster, &format!("drain {address}")), format!("draining {address}\n"));
+        assert_eq!(
+            ask(&cluster, &format!("drain {address}")),
+            format!("draining {address}\n")
+        );
         assert_has(&ask(&cluster, "status"), "draining, busy");
     }
     gate.open();
@@ -269,7 +323,12 @@ fn drain_refuses_a_stranger_and_the_last_worker_while_anything_remains() {
     assert_has(&error, &address);
 
     let drain = format!("drain {address}");
-    let is_refused = || assert_has(&exits(1, cluster.aim(&mut dista(&drain))), "the last worker");
+    let is_refused = || {
+        assert_has(
+            &exits(1, cluster.aim(&mut dista(&drain))),
+            "the last worker",
+        )
+    };
     let (rt, gate) = (cluster.driver(), cluster.scratch.gate("gate"));
     held::remote(&rt, &gate);
     gate.await_arrival(1);
@@ -286,7 +345,9 @@ fn drain_refuses_a_stranger_and_the_last_worker_while_anything_remains() {
     is_refused();
 
     rt.kill(lodger);
-    until("the actor is gone", || cluster.stats().workers.iter().all(|it| it.actor == 0));
+    until("the actor is gone", || {
+        cluster.stats().workers.iter().all(|it| it.actor == 0)
+    });
     ask(&cluster, &drain);
     assert!(worker.await_exit().success());
 }
@@ -300,18 +361,30 @@ fn scale_advises_starting_workers_and_then_draining_them() {
     let tasks: Vec<_> = (0..100).map(|_| bytes::remote(&rt, 1)).collect();
     await_status(&cluster, "100 ready");
     assert_eq!(scale("--min 0 --max 6"), "want 6\nstart 4\nshort_since 0\n");
-    assert_eq!(scale("--max 50 --per 10 --step 7"), "want 10\nstart 7\nshort_since 0\n");
+    assert_eq!(
+        scale("--max 50 --per 10 --step 7"),
+        "want 10\nstart 7\nshort_since 0\n"
+    );
 
     let waiting = scale("--max 6 --pending 4 --up-after 1h");
-    let since = waiting.strip_prefix("want 6\nstart 0\nshort_since ").unwrap().trim();
+    let since = waiting
+        .strip_prefix("want 6\nstart 0\nshort_since ")
+        .unwrap()
+        .trim();
     assert_ne!(since, "0");
     let flags = format!("--max 6 --pending 4 --short-since {since} --up-after");
     assert_eq!(scale(&format!("{flags} 1h")), waiting);
-    assert_eq!(scale(&format!("{flags} 0")), "want 6\nstart 2\nshort_since 0\n");
+    assert_eq!(
+        scale(&format!("{flags} 0")),
+        "want 6\nstart 2\nshort_since 0\n"
+    );
 
     let worker = cluster.worker();
     rt.get_all(&tasks).unwrap();
-    assert_eq!(scale("--min 0 --idle 1h"), "want 0\nstart 0\nshort_since 0\n");
+    assert_eq!(
+        scale("--min 0 --idle 1h"),
+        "want 0\nstart 0\nshort_since 0\n"
+    );
     let address = address_of(&cluster, &worker);
     assert_eq!(
         scale("--min 0 --idle 0"),
@@ -322,14 +395,22 @@ fn scale_advises_starting_workers_and_then_draining_them() {
 #[test]
 fn stop_ends_the_head_and_every_worker() {
     let mut cluster = generic_head();
-    let workers = [cluster.worker(), cluster.worker_with(&[("DISTA_BUILD_ID", "another")])];
+    let workers = [
+        cluster.worker(),
+        cluster.worker_with(&[("DISTA_BUILD_ID", "another")]),
+    ];
     let (rt, gate) = (cluster.driver(), cluster.scratch.gate("gate"));
     let task = held::remote(&rt, &gate);
     gate.await_arrival(1);
     assert_eq!(ask(&cluster, "stop"), "");
     assert!(cluster.head.await_exit().success());
-    workers.into_iter().for_each(|mut worker| assert!(worker.await_exit().success()));
-    assert_eq!(rt.get(&task).unwrap_err().kind(), dista::ErrorKind::HeadLost);
+    workers
+        .into_iter()
+        .for_each(|mut worker| assert!(worker.await_exit().success()));
+    assert_eq!(
+        rt.get(&task).unwrap_err().kind(),
+        dista::ErrorKind::HeadLost
+    );
 }
 
 #[test]
@@ -344,12 +425,18 @@ fn quotes_newlines_and_escape_codes_stay_text_everywhere() {
     let page = ask(&cluster, "status");
     assert_eq!(page.matches(SHOWN).count(), 2, "{page}");
     let json = ask(&cluster, "status --json");
-    assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["workers"][0]["node"], NASTY);
+    assert_eq!(
+        serde_json::from_str::<Value>(&json).unwrap()["workers"][0]["node"],
+        NASTY
+    );
     let refusal = exits(1, cluster.aim(dista("drain").arg(NASTY)));
     assert_has(&refusal, SHOWN);
     let misuse = exits(2, cluster.aim(dista("status").arg(NASTY)));
     for text in [page, json, refusal, misuse] {
-        assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text:?}");
+        assert!(
+            !text.contains(|c: char| c.is_control() && c != '\n'),
+            "{text:?}"
+        );
     }
 
     let path = cluster.scratch.path().join("trace.json");
@@ -357,7 +444,9 @@ fn quotes_newlines_and_escape_codes_stay_text_everywhere() {
     let trace: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
     for field in ["name", "error"] {
-        let mut texts = events.iter().filter_map(|event| event["args"][field].as_str());
+        let mut texts = events
+            .iter()
+            .filter_map(|event| event["args"][field].as_str());
         assert!(texts.any(|text| text.ends_with(NASTY)), "{trace}");
     }
 }

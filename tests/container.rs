@@ -22,16 +22,28 @@ fn held(gate: Gate) -> u32 {
 fn contained(role: &str) -> Command {
     const START: &str = r#"mount -t tmpfs -o size=64m shm /dev/shm && exec "$@""#;
     let (inner, mut command) = (Cluster::role(role), Command::new("unshare"));
-    command.args(["--pid", "--mount-proc", "--kill-child", "sh", "-c", START, "sh"]);
-    command.arg(inner.get_program()).args(inner.get_args()).env("DISTA_ROLE", role);
+    command.args([
+        "--pid",
+        "--mount-proc",
+        "--kill-child",
+        "sh",
+        "-c",
+        START,
+        "sh",
+    ]);
+    command
+        .arg(inner.get_program())
+        .args(inner.get_args())
+        .env("DISTA_ROLE", role);
     command
 }
 
 /// `unshare` passes no signal on, so this goes to its child. Its exit status is that child's.
 fn terminate(container: &Process) {
     let children = format!("/proc/{0}/task/{0}/children", container.pid());
-    let init =
-        eventually("it starts", || std::fs::read_to_string(&children).ok()?.trim().parse().ok());
+    let init = eventually("it starts", || {
+        std::fs::read_to_string(&children).ok()?.trim().parse().ok()
+    });
     assert!(send_signal(init, Signal::SIGTERM));
 }
 
@@ -40,8 +52,13 @@ fn terminate(container: &Process) {
 fn as_pid_1_a_worker_spills_and_drains_and_a_head_exits_on_sigterm() {
     const LEN: usize = 30_000_000;
     let mut cluster = Cluster::with_head(contained("head"), &[]);
-    let worker =
-        || Process::spawn(cluster.aim(&mut contained("worker")).env_remove("DISTA_STORE_DIR"));
+    let worker = || {
+        Process::spawn(
+            cluster
+                .aim(&mut contained("worker"))
+                .env_remove("DISTA_STORE_DIR"),
+        )
+    };
     let (mut first, rt, gate) = (worker(), cluster.driver(), cluster.scratch.gate("gate"));
     let results = [1, 2, 3].map(|byte| bytes::remote(&rt, byte, LEN));
     results.iter().for_each(|result| rt.check(result).unwrap());
@@ -63,7 +80,9 @@ fn as_pid_1_a_worker_spills_and_drains_and_a_head_exits_on_sigterm() {
 
     // It has nobody to hand its results to, so only a second signal ends it.
     terminate(&second);
-    until("it drains", || cluster.stats().workers.iter().all(|worker| worker.draining));
+    until("it drains", || {
+        cluster.stats().workers.iter().all(|worker| worker.draining)
+    });
     terminate(&second);
     assert_eq!(second.await_exit().code(), Some(143));
     terminate(&cluster.head);

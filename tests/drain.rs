@@ -31,7 +31,9 @@ fn counted(runs: Tally) -> u32 {
 
 fn stored(client: &Client, count: u8) -> Vec<ObjectRef<Vec<u8>>> {
     let results: Vec<_> = (0..count).map(|byte| large::remote(client, byte)).collect();
-    results.iter().for_each(|result| client.check(result).unwrap());
+    results
+        .iter()
+        .for_each(|result| client.check(result).unwrap());
     results
 }
 
@@ -51,7 +53,11 @@ fn assert_no_harm(client: &Client) {
 /// Sends SIGTERM, and waits until the head knows.
 fn terminate(cluster: &Cluster, worker: &Process) {
     worker.signal(Signal::SIGTERM);
-    until("it drains", || cluster.listing(worker.pid()).is_none_or(|worker| worker.draining));
+    until("it drains", || {
+        cluster
+            .listing(worker.pid())
+            .is_none_or(|worker| worker.draining)
+    });
 }
 
 #[test]
@@ -60,7 +66,10 @@ fn an_idle_worker_leaves_at_once_with_no_file() {
     let mut worker = cluster.worker();
     worker.signal(Signal::SIGTERM);
     worker.await_drained();
-    assert_eq!((worker.stderr(), files_in(cluster.store_dir())), (String::new(), Vec::new()));
+    assert_eq!(
+        (worker.stderr(), files_in(cluster.store_dir())),
+        (String::new(), Vec::new())
+    );
 }
 
 #[test]
@@ -99,7 +108,9 @@ fn results_move_while_a_long_task_still_runs() {
         gate.await_arrival(1);
         let _heir = cluster.worker();
         leaver.signal(Signal::SIGTERM);
-        until("they move", || cluster.head_metric("results_moved_total") == 5);
+        until("they move", || {
+            cluster.head_metric("results_moved_total") == 5
+        });
         gate.open();
         leaver.await_drained();
         assert_intact(&rt, &results);
@@ -115,7 +126,11 @@ fn parent(client: &Client, gate: Gate) -> Result<u32> {
 #[test]
 fn a_task_that_waits_for_its_child_is_finished_too() {
     let cluster = Cluster::start();
-    let (mut leaver, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("gate"));
+    let (mut leaver, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("gate"),
+    );
     let result = parent::remote(&rt, &gate);
     gate.await_arrival(1);
     terminate(&cluster, &leaver);
@@ -129,9 +144,15 @@ fn when_all_drain_they_wait_for_a_worker_to_join() {
     let cluster = Cluster::start();
     let (mut leavers, rt) = (cluster.workers::<3>(), cluster.driver());
     let (results, runs) = (stored(&rt, 30), cluster.scratch.tally("runs"));
-    leavers.iter().for_each(|leaver| terminate(&cluster, leaver));
+    leavers
+        .iter()
+        .for_each(|leaver| terminate(&cluster, leaver));
     let late = counted::remote(&rt.with_retries(0), &runs);
-    assert_fails(rt.get_timeout(&late, Duration::from_secs(5)), ErrorKind::TimedOut, "timed out");
+    assert_fails(
+        rt.get_timeout(&late, Duration::from_secs(5)),
+        ErrorKind::TimedOut,
+        "timed out",
+    );
     assert!(leavers.iter().any(|leaver| is_alive(leaver.pid())));
     assert_intact(&rt, &results[..10]);
 
@@ -151,7 +172,10 @@ fn first_bytes(runs: Tally, results: Vec<Vec<u8>>) -> Vec<u8> {
 #[test]
 fn results_pass_down_a_chain_of_drains_while_they_are_fetched() {
     let cluster = Cluster::with(&[("DISTA_SHM", "0")]);
-    let (first, rt) = (cluster.worker(), cluster.builder().shm(false).start().unwrap());
+    let (first, rt) = (
+        cluster.worker(),
+        cluster.builder().shm(false).start().unwrap(),
+    );
     let (results, runs) = (stored(&rt, 40), cluster.scratch.tally("runs"));
     let mut chain = vec![first];
     for round in 1..=4 {
@@ -164,7 +188,10 @@ fn results_pass_down_a_chain_of_drains_while_they_are_fetched() {
         heir.signal(Signal::SIGTERM);
         heir.thaw();
         assert_intact(&rt, &results);
-        assert_eq!((rt.get(&reader), runs.count()), (Ok((0..40).collect()), round));
+        assert_eq!(
+            (rt.get(&reader), runs.count()),
+            (Ok((0..40).collect()), round)
+        );
         chain.extend([heir, next]);
     }
     let _last = chain.pop();
@@ -177,17 +204,28 @@ fn results_pass_down_a_chain_of_drains_while_they_are_fetched() {
 fn an_overrun_names_what_it_leaves_and_costs_no_retry() {
     let cluster = Cluster::start();
     let (rt, gate) = (cluster.driver(), cluster.scratch.gate("gate"));
-    let hasty = [("DISTA_DRAIN_SECONDS", "200ms"), ("DISTA_WORKER_SLOTS", "3")];
+    let hasty = [
+        ("DISTA_DRAIN_SECONDS", "200ms"),
+        ("DISTA_WORKER_SLOTS", "3"),
+    ];
     let mut leaver = cluster.worker_with(&hasty);
     let left = stored(&rt, 1);
     let [once, twice] = [0, 1].map(|retries| pid_after::remote(&rt.with_retries(retries), &gate));
     gate.await_arrival(2);
     leaver.signal(Signal::SIGTERM);
     assert_eq!(leaver.await_exit().code(), Some(1));
-    assert!(leaver.stderr().contains("leaving behind 2 running tasks and 1 result of"));
+    assert!(
+        leaver
+            .stderr()
+            .contains("leaving behind 2 running tasks and 1 result of")
+    );
     assert!(leaver.stderr().contains("needs another worker"));
     assert!(!leaver.stdout().contains("drained"));
-    assert_fails(rt.get(&once), ErrorKind::WorkerDied, "ran out of time to drain");
+    assert_fails(
+        rt.get(&once),
+        ErrorKind::WorkerDied,
+        "ran out of time to drain",
+    );
     assert_fails(rt.get(&left[0]), ErrorKind::Lost, "its worker went away");
 
     // Its one retry is still there to be spent.
@@ -214,7 +252,11 @@ fn an_overrun_is_never_taken_for_a_drain() {
 #[test]
 fn a_second_sigterm_ends_a_worker_at_once() {
     let cluster = Cluster::with(&[("DISTA_DRAIN_SECONDS", "1h")]);
-    let (mut leaver, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("gate"));
+    let (mut leaver, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("gate"),
+    );
     let result = pid_after::remote(&rt, &gate);
     gate.await_arrival(1);
     terminate(&cluster, &leaver);
@@ -240,7 +282,9 @@ fn a_sigterm_while_joining_costs_no_task() {
     };
     // Two carry signals, one listens, and one goes to the head.
     let descriptors = format!("/proc/{}/fd", leaver.pid());
-    until("it dials", || files_in(&descriptors).into_iter().filter(is_socket).count() >= 4);
+    until("it dials", || {
+        files_in(&descriptors).into_iter().filter(is_socket).count() >= 4
+    });
     leaver.signal(Signal::SIGTERM);
     cluster.head.thaw();
     leaver.await_drained();
@@ -280,7 +324,11 @@ fn a_local_worker_drains_and_is_replaced() {
     let running = pid_after::remote(&rt, &gate);
     let leaver = gate.await_arrival(1);
     send_signal(leaver, Signal::SIGTERM);
-    assert_ne!(rt.get(&counted::remote(&rt, scratch.tally("runs"))).unwrap(), leaver);
+    assert_ne!(
+        rt.get(&counted::remote(&rt, scratch.tally("runs")))
+            .unwrap(),
+        leaver
+    );
     gate.open();
     assert_eq!(rt.get(&running), Ok(leaver));
     until("it exits", || !is_alive(leaver));
@@ -308,11 +356,17 @@ fn replacing_every_worker_during_a_shuffle_harms_nothing() {
             let column = |part: usize| maps.iter().map(|map| map[part].clone()).collect::<Vec<_>>();
             let reduce = |part: u8| first_bytes::remote(&rt, &runs, column(part.into()));
             let columns: Vec<_> = (0..WIDTH).map(reduce).collect();
-            until("it holds parts", || cluster.listing(worker.pid()).unwrap().held_bytes > 0);
+            until("it holds parts", || {
+                cluster.listing(worker.pid()).unwrap().held_bytes > 0
+            });
             worker.signal(Signal::SIGTERM);
             std::mem::replace(worker, cluster.worker()).await_drained();
             for (part, column) in (0..).zip(rt.get_all(&columns).unwrap()) {
-                assert!(column.into_iter().eq((0..WIDTH).map(|map| map * WIDTH + part)));
+                assert!(
+                    column
+                        .into_iter()
+                        .eq((0..WIDTH).map(|map| map * WIDTH + part))
+                );
             }
         }
         assert_eq!(runs.count(), 3 * 2 * usize::from(WIDTH));
@@ -324,7 +378,10 @@ fn replacing_every_worker_during_a_shuffle_harms_nothing() {
 /// This binary in a role, as PID 1 of a new namespace.
 fn as_init(role: &str) -> Command {
     let (role, mut command) = (Cluster::role(role), Command::new("unshare"));
-    command.args(["--pid", "--fork", "--kill-child"]).arg(role.get_program()).args(role.get_args());
+    command
+        .args(["--pid", "--fork", "--kill-child"])
+        .arg(role.get_program())
+        .args(role.get_args());
     command.envs(role.get_envs().map(|(name, value)| (name, value.unwrap())));
     command
 }
@@ -335,7 +392,13 @@ fn terminate_child_of(parent: &Process) {
         status.contains(&format!("\nPPid:\t{}\n", parent.pid()))
     };
     let child = files_in("/proc").into_iter().find(is_child).unwrap();
-    let pid = child.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    let pid = child
+        .file_name()
+        .unwrap()
+        .to_str()
+        .unwrap()
+        .parse()
+        .unwrap();
     assert!(send_signal(pid, Signal::SIGTERM));
 }
 

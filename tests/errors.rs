@@ -90,10 +90,19 @@ fn an_error_of_any_type_comes_back_with_the_task_and_its_causes() {
     assert_eq!(rt.get(&parse::remote(&rt, "12")), Ok(12));
     let causes = "errors::parse: bad file: bad count: invalid digit found in string";
     assert_says(rt.get(&parse::remote(&rt, "x")), causes);
-    assert_says(rt.get(&read::remote(&rt)), &format!("errors::read: {}", read().unwrap_err()));
-    assert_says(rt.get(&layered::remote(&rt)), "errors::layered: outer: inner");
+    assert_says(
+        rt.get(&read::remote(&rt)),
+        &format!("errors::read: {}", read().unwrap_err()),
+    );
+    assert_says(
+        rt.get(&layered::remote(&rt)),
+        "errors::layered: outer: inner",
+    );
     assert_says(rt.get(&boxed::remote(&rt)), "errors::boxed: outer: inner");
-    assert_says(rt.get(&boxed_for_threads::remote(&rt)), "errors::boxed_for_threads: outer: inner");
+    assert_says(
+        rt.get(&boxed_for_threads::remote(&rt)),
+        "errors::boxed_for_threads: outer: inner",
+    );
     assert_says(rt.get(&refuse::remote(&rt, "why")), "errors::refuse: why");
     assert_says(rt.get(&coded::remote(&rt)), "errors::coded: 404");
     assert_says(rt.get(&literal::remote(&rt)), "errors::literal: no");
@@ -102,7 +111,10 @@ fn an_error_of_any_type_comes_back_with_the_task_and_its_causes() {
 #[test]
 fn a_huge_error_is_cut_short() {
     let rt = local(1);
-    let text = rt.get(&refuse::remote(&rt, "é".repeat(1 << 20))).unwrap_err().to_string();
+    let text = rt
+        .get(&refuse::remote(&rt, "é".repeat(1 << 20)))
+        .unwrap_err()
+        .to_string();
     assert!(text.len() < 100_000 && text.ends_with("éé…"));
 }
 
@@ -117,11 +129,17 @@ fn explode(x: u32) -> u32 {
 fn a_panic_comes_back_with_its_place_and_the_worker_goes_on() {
     let rt = local(1);
     let before = rt.get(&pid::remote(&rt));
-    let text = format!("explode: panicked at {}:{EXPLOSION_LINE}:5: bad number 7", file!());
+    let text = format!(
+        "explode: panicked at {}:{EXPLOSION_LINE}:5: bad number 7",
+        file!()
+    );
     assert_fails(rt.get(&explode::remote(&rt, 7)), ErrorKind::Panicked, &text);
     assert_eq!(rt.get(&pid::remote(&rt)), before);
     let stats = rt.stats().unwrap();
-    assert_eq!((stats.tasks_done, stats.tasks_failed, stats.tasks_retried), (2, 1, 0));
+    assert_eq!(
+        (stats.tasks_done, stats.tasks_failed, stats.tasks_retried),
+        (2, 1, 0)
+    );
 }
 
 #[dista::task]
@@ -166,8 +184,14 @@ fn relay_as_io(client: &Client) -> io::Result<u32> {
 fn our_error_keeps_its_kind_when_it_is_passed_up() {
     let rt = local(1);
     for (result, text) in [
-        (relay::remote(&rt), "errors::relay: errors::explode: panicked"),
-        (relay_with_context::remote(&rt), "step one: errors::explode: panicked"),
+        (
+            relay::remote(&rt),
+            "errors::relay: errors::explode: panicked",
+        ),
+        (
+            relay_with_context::remote(&rt),
+            "step one: errors::explode: panicked",
+        ),
         (relay_boxed::remote(&rt), "errors::explode: panicked"),
         (relay_as_io::remote(&rt), "errors::explode: panicked"),
     ] {
@@ -182,17 +206,32 @@ fn a_failed_input_fails_its_dependants_with_its_kind() {
     let last = (0..1000).fold(total::remote(&rt, &inputs), |x, _| double::remote(&rt, x));
     let error = rt.get(&last).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Panicked);
-    assert!(error.to_string().starts_with("errors::double: input failed: errors::explode: pan"));
-    assert_eq!((rt.check(&last), rt.location(&last)), (Err(error.clone()), Err(error)));
+    assert!(
+        error
+            .to_string()
+            .starts_with("errors::double: input failed: errors::explode: pan")
+    );
+    assert_eq!(
+        (rt.check(&last), rt.location(&last)),
+        (Err(error.clone()), Err(error))
+    );
     assert!(rt.ready(&last));
-    assert_fails(rt.get(&double::remote(&rt, &last)), ErrorKind::Panicked, "input failed: ");
+    assert_fails(
+        rt.get(&double::remote(&rt, &last)),
+        ErrorKind::Panicked,
+        "input failed: ",
+    );
 }
 
 #[test]
 fn get_all_gives_the_first_error_in_order() {
     let rt = local(2);
     let (second, first) = (refuse::remote(&rt, "second"), refuse::remote(&rt, "first"));
-    assert_fails(rt.get_all(&[double::remote(&rt, 1), first, second]), ErrorKind::Task, "first");
+    assert_fails(
+        rt.get_all(&[double::remote(&rt, 1), first, second]),
+        ErrorKind::Task,
+        "first",
+    );
     assert_eq!(rt.get_all::<u32>(&[]), Ok(vec![]));
 }
 
@@ -200,8 +239,16 @@ fn get_all_gives_the_first_error_in_order() {
 fn a_ref_means_nothing_to_another_runtime() {
     let (home, other) = (local(1), local(1));
     let four = double::remote(&home, 2);
-    for result in [&four, &double::remote(&other, &four), &total::remote(&other, [&four])] {
-        assert_fails(other.get(result), ErrorKind::Config, "belongs to another runtime");
+    for result in [
+        &four,
+        &double::remote(&other, &four),
+        &total::remote(&other, [&four]),
+    ] {
+        assert_fails(
+            other.get(result),
+            ErrorKind::Config,
+            "belongs to another runtime",
+        );
     }
     assert_eq!(home.get(&four), Ok(4));
 }
@@ -209,7 +256,11 @@ fn a_ref_means_nothing_to_another_runtime() {
 #[test]
 fn a_client_that_outlives_its_runtime_gets_errors() {
     let client = Client::clone(&local(1));
-    assert_fails(client.get(&double::remote(&client, 1)), ErrorKind::HeadLost, "shut down");
+    assert_fails(
+        client.get(&double::remote(&client, 1)),
+        ErrorKind::HeadLost,
+        "shut down",
+    );
     assert_fails(client.stats(), ErrorKind::HeadLost, "shut down");
 }
 
@@ -223,7 +274,11 @@ fn a_runtime_cannot_start_inside_a_task() {
     let cluster = Cluster::start();
     let _worker = cluster.worker();
     for rt in [local(1), cluster.driver()] {
-        assert_fails(rt.get(&start_another::remote(&rt)), ErrorKind::Config, "inside a task");
+        assert_fails(
+            rt.get(&start_another::remote(&rt)),
+            ErrorKind::Config,
+            "inside a task",
+        );
     }
 }
 
@@ -239,8 +294,16 @@ fn load_model() -> anyhow::Result<()> {
 #[test]
 fn a_failed_setup_function_fails_the_tasks_of_its_worker() {
     for (how, kind, text) in [
-        ("fails", ErrorKind::Task, "load_model failed: loading: no such model"),
-        ("panics", ErrorKind::Panicked, concat!("load_model failed: panicked at ", file!())),
+        (
+            "fails",
+            ErrorKind::Task,
+            "load_model failed: loading: no such model",
+        ),
+        (
+            "panics",
+            ErrorKind::Panicked,
+            concat!("load_model failed: panicked at ", file!()),
+        ),
     ] {
         let cluster = Cluster::with(&[("TEST_SETUP", how)]);
         let (_worker, rt) = (cluster.worker(), cluster.driver());

@@ -55,7 +55,12 @@ fn a_task_runs_at_most_once_more_than_its_retries() {
     for (retries, attempts) in [(0, "(1 attempt)"), (1, "(2 attempts)"), (5, "(6 attempts)")] {
         let runs = scratch.tally(attempts);
         let result = crash::remote(&rt.with_retries(retries), &runs, usize::MAX);
-        for text in ["crash", "worker lost while running this task", attempts, "SIGKILL"] {
+        for text in [
+            "crash",
+            "worker lost while running this task",
+            attempts,
+            "SIGKILL",
+        ] {
             assert_fails(rt.get(&result), ErrorKind::WorkerDied, text);
         }
         assert_eq!(runs.count(), retries as usize + 1);
@@ -74,14 +79,21 @@ fn raise_by_number(signal: i32) {
 fn a_death_by_a_signal_without_a_name_is_reported_too() {
     let (rt, signal) = (local(1), nix::libc::SIGRTMAX());
     let result = raise_by_number::remote(&rt.with_retries(0), signal);
-    assert_fails(rt.get(&result), ErrorKind::WorkerDied, &format!("killed by signal {signal}"));
+    assert_fails(
+        rt.get(&result),
+        ErrorKind::WorkerDied,
+        &format!("killed by signal {signal}"),
+    );
     assert_eq!(rt.get(&double::remote(&rt, 2)), Ok(4));
 }
 
 #[test]
 fn a_task_may_succeed_on_its_last_attempt() {
     let (rt, scratch) = (local(1), Scratch::new());
-    assert_eq!(rt.get(&crash::remote(&rt, scratch.tally("three"), 3)), Ok(4));
+    assert_eq!(
+        rt.get(&crash::remote(&rt, scratch.tally("three"), 3)),
+        Ok(4)
+    );
     let doomed = crash::remote(&rt, scratch.tally("four"), 4);
     assert_fails(rt.get(&doomed), ErrorKind::WorkerDied, "4 attempts");
 }
@@ -89,7 +101,11 @@ fn a_task_may_succeed_on_its_last_attempt() {
 #[test]
 fn one_deadly_task_among_ten_thousand_fails_alone() {
     for (slots, retries) in [(1, 3), (3, 1)] {
-        let rt = Runtime::builder().workers(2).worker_slots(slots).start().unwrap();
+        let rt = Runtime::builder()
+            .workers(2)
+            .worker_slots(slots)
+            .start()
+            .unwrap();
         let (client, scratch) = (rt.with_retries(retries), Scratch::new());
         let runs = scratch.tally("runs");
         let submit =
@@ -108,7 +124,11 @@ fn one_deadly_task_among_ten_thousand_fails_alone() {
 #[test]
 fn a_task_without_retries_is_never_queued_behind_another() {
     let cluster = Cluster::start();
-    let (first, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("gate"));
+    let (first, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("gate"),
+    );
     let once = rt.with_retries(0);
     let running = pid_after::remote(&once, &gate);
     let queued: Vec<_> = (0..3).map(|x| double::remote(&once, x)).collect();
@@ -139,7 +159,11 @@ impl dista::Codec for Part {
 #[dista::task]
 fn three_parts(runs: Tally) -> Vec<Part> {
     let attempt = runs.count() as u8 + 1;
-    vec![Part(attempt, None), Part(attempt, None), Part(attempt, Some(runs))]
+    vec![
+        Part(attempt, None),
+        Part(attempt, None),
+        Part(attempt, Some(runs)),
+    ]
 }
 
 #[test]
@@ -148,8 +172,13 @@ fn the_parts_of_a_result_come_from_one_attempt_or_not_at_all() {
     for part in three_parts::remote_many(&rt.with_retries(0), scratch.tally("none"), 3) {
         assert_fails(rt.get(&part), ErrorKind::WorkerDied, "three_parts");
     }
-    let parts = rt.get_all(&three_parts::remote_many(&rt, scratch.tally("all"), 3)).unwrap();
-    assert_eq!(parts.iter().map(|part| part.0).collect::<Vec<_>>(), [2, 2, 2]);
+    let parts = rt
+        .get_all(&three_parts::remote_many(&rt, scratch.tally("all"), 3))
+        .unwrap();
+    assert_eq!(
+        parts.iter().map(|part| part.0).collect::<Vec<_>>(),
+        [2, 2, 2]
+    );
 }
 
 #[test]
@@ -187,7 +216,11 @@ fn a_busy_worker_and_an_idle_driver_are_not_silent() {
 #[test]
 fn a_frozen_worker_loses_its_task_and_its_late_result_is_refused() {
     let cluster = Cluster::with(&[SHORT_KEEPALIVE]);
-    let (frozen, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("gate"));
+    let (frozen, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("gate"),
+    );
     let result = pid_after::remote(&rt, &gate);
     gate.await_arrival(1);
     frozen.freeze();
@@ -203,7 +236,11 @@ fn a_frozen_worker_loses_its_task_and_its_late_result_is_refused() {
 
 #[test]
 fn a_frozen_local_worker_is_replaced() {
-    let rt = Runtime::builder().workers(1).keepalive(Duration::from_secs(1)).start().unwrap();
+    let rt = Runtime::builder()
+        .workers(1)
+        .keepalive(Duration::from_secs(1))
+        .start()
+        .unwrap();
     let scratch = Scratch::new();
     let gate = scratch.gate("gate");
     let result = pid_after::remote(&rt.with_retries(0), &gate);
@@ -217,7 +254,10 @@ fn a_frozen_local_worker_is_replaced() {
 #[test]
 fn a_fetch_from_a_frozen_holder_ends_as_lost() {
     let cluster = Cluster::with(&[SHORT_KEEPALIVE, ("DISTA_SHM", "0")]);
-    let (holder, linked) = (cluster.worker(), cluster.builder().shm(false).start().unwrap());
+    let (holder, linked) = (
+        cluster.worker(),
+        cluster.builder().shm(false).start().unwrap(),
+    );
     let results = [large::remote(&linked, 1), large::remote(&linked, 2)];
     linked.check(&results[1]).unwrap();
     assert_eq!(linked.get(&results[0]), Ok(vec![1; LARGE]));
@@ -225,17 +265,32 @@ fn a_fetch_from_a_frozen_holder_ends_as_lost() {
     // The driver has a link to the holder by now, and the new worker has to dial it.
     let _reader = cluster.worker();
     let dependant = length::remote(&linked, &results[1]);
-    assert_fails(linked.get(&results[1]), ErrorKind::Lost, "its worker went away");
+    assert_fails(
+        linked.get(&results[1]),
+        ErrorKind::Lost,
+        "its worker went away",
+    );
     assert_fails(linked.get(&dependant), ErrorKind::Lost, "input failed: ");
     holder.thaw();
     until("it rejoins", || cluster.listing(holder.pid()).is_some());
-    assert_fails(linked.get(&results[1]), ErrorKind::Lost, "its worker went away");
-    assert_eq!(linked.get(&length::remote(&linked, large::remote(&linked, 3))), Ok(LARGE));
+    assert_fails(
+        linked.get(&results[1]),
+        ErrorKind::Lost,
+        "its worker went away",
+    );
+    assert_eq!(
+        linked.get(&length::remote(&linked, large::remote(&linked, 3))),
+        Ok(LARGE)
+    );
 }
 
 /// Strikes the head while a `get` waits.
 fn lose_the_head(cluster: &Cluster, signal: Signal, text: &str) {
-    let (_worker, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("gate"));
+    let (_worker, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("gate"),
+    );
     let result = pid_after::remote(&rt, &gate);
     thread::scope(|scope| {
         scope.spawn(|| assert_fails(rt.get(&result), ErrorKind::HeadLost, text));
@@ -253,13 +308,21 @@ fn a_dead_head_fails_every_call_and_the_application_lives() {
 
 #[test]
 fn a_frozen_head_is_lost_too() {
-    lose_the_head(&Cluster::with(&[SHORT_KEEPALIVE]), Signal::SIGSTOP, "silent for 1s");
+    lose_the_head(
+        &Cluster::with(&[SHORT_KEEPALIVE]),
+        Signal::SIGSTOP,
+        "silent for 1s",
+    );
 }
 
 #[test]
 fn workers_drop_their_work_and_rejoin_a_restarted_head() {
     let mut cluster = Cluster::start();
-    let (worker, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("never"));
+    let (worker, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("never"),
+    );
     let held = large::remote(&rt, 1);
     rt.check(&held).unwrap();
     pid_after::remote(&rt, &gate);
@@ -269,7 +332,10 @@ fn workers_drop_their_work_and_rejoin_a_restarted_head() {
         cluster.head.await_exit();
         let port = cluster.address.rsplit_once(':').unwrap().1;
         let mut head = Cluster::role("head");
-        cluster.aim(&mut head).env_remove("DISTA_HEAD").env("DISTA_PORT", port);
+        cluster
+            .aim(&mut head)
+            .env_remove("DISTA_HEAD")
+            .env("DISTA_PORT", port);
         cluster.head = Process::spawn(&mut head);
         cluster.head.await_line("dista head listening on port ");
 
@@ -305,8 +371,11 @@ fn as_driver() -> Option<(Runtime, Gate)> {
 #[test]
 #[ignore = "other tests run this as a driver"]
 fn a_patient_driver() {
-    let Some((rt, gate)) = as_driver() else { return };
-    rt.get(&pid_after::remote(&rt.with_retries(0), gate)).unwrap();
+    let Some((rt, gate)) = as_driver() else {
+        return;
+    };
+    rt.get(&pid_after::remote(&rt.with_retries(0), gate))
+        .unwrap();
 }
 
 struct Hoard(Vec<u8>);
@@ -337,13 +406,18 @@ fn join(a: Vec<u8>, b: Vec<u8>) -> usize {
 #[test]
 #[ignore = "other tests run this as a driver"]
 fn a_busy_driver() {
-    let Some((rt, gate)) = as_driver() else { return };
+    let Some((rt, gate)) = as_driver() else {
+        return;
+    };
     let (stored, own) = (large::remote(&rt, 1), rt.put(&vec![2u8; LARGE]));
     assert_eq!(rt.get(&HoardHandle::new(&rt, &stored).size(&rt)), Ok(LARGE));
     let blockers: Vec<_> = (0..10).map(|_| until_cancelled::remote(&rt)).collect();
-    let _waiting: Vec<_> = (0..200).map(|_| join::remote(&rt, &blockers[0], &own)).collect();
-    let _heavy: Vec<_> =
-        (0..10).map(|_| join::remote(&rt, &blockers[0], vec![0; 20_000])).collect();
+    let _waiting: Vec<_> = (0..200)
+        .map(|_| join::remote(&rt, &blockers[0], &own))
+        .collect();
+    let _heavy: Vec<_> = (0..10)
+        .map(|_| join::remote(&rt, &blockers[0], vec![0; 20_000]))
+        .collect();
     assert!(rt.stats().unwrap().tasks_waiting >= 210);
     gate.pass();
 }
@@ -371,7 +445,10 @@ fn a_hundred_killed_drivers_leave_nothing_behind() {
 #[test]
 fn a_frozen_driver_leaves_nothing_behind() {
     let cluster = Cluster::watched(&[SHORT_KEEPALIVE]);
-    let (_workers, driver) = (cluster.workers::<2>(), spawn_driver(&cluster, "a_busy_driver"));
+    let (_workers, driver) = (
+        cluster.workers::<2>(),
+        spawn_driver(&cluster, "a_busy_driver"),
+    );
     cluster.scratch.gate("gate").await_arrival(1);
     driver.freeze();
     until("it is given up", || cluster.stats().drivers == 0);

@@ -43,11 +43,17 @@ struct Endpoint {
 impl Endpoint {
     fn head(process: &Process) -> Self {
         let port = process.await_line("dista metrics on port ");
-        Self { address: format!("127.0.0.1:{port}"), prefix: "dista_" }
+        Self {
+            address: format!("127.0.0.1:{port}"),
+            prefix: "dista_",
+        }
     }
 
     fn worker(process: &Process) -> Self {
-        Self { prefix: "dista_worker_", ..Self::head(process) }
+        Self {
+            prefix: "dista_worker_",
+            ..Self::head(process)
+        }
     }
 
     fn connect(&self) -> TcpStream {
@@ -59,7 +65,9 @@ impl Endpoint {
 
     fn try_page(&self) -> Option<String> {
         let (mut stream, mut response) = (self.connect(), String::new());
-        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: test\r\n\r\n").ok()?;
+        stream
+            .write_all(b"GET /metrics HTTP/1.1\r\nHost: test\r\n\r\n")
+            .ok()?;
         stream.read_to_string(&mut response).ok()?;
         let (header, page) = response.split_once("\r\n\r\n")?;
         header.starts_with("HTTP/1.1 200").then(|| page.to_owned())
@@ -72,16 +80,26 @@ impl Endpoint {
     /// By name, without the prefix.
     fn series(&self) -> BTreeMap<String, f64> {
         let sample = |line: &str| {
-            let (name, value) = line.strip_prefix(self.prefix).unwrap().split_once(' ').unwrap();
+            let (name, value) = line
+                .strip_prefix(self.prefix)
+                .unwrap()
+                .split_once(' ')
+                .unwrap();
             (name.to_owned(), value.parse().unwrap())
         };
-        self.page().lines().filter(|line| !line.starts_with('#')).map(sample).collect()
+        self.page()
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(sample)
+            .collect()
     }
 
     #[track_caller]
     fn reaches(&self, expected: &[(&str, u32)]) {
         for &(name, value) in expected {
-            until(&format!("{name} is {value}"), || self.series()[name] == f64::from(value));
+            until(&format!("{name} is {value}"), || {
+                self.series()[name] == f64::from(value)
+            });
         }
     }
 }
@@ -110,8 +128,16 @@ fn tasks_are_counted_as_they_queue_run_and_end() {
     let first = held::remote(&rt, &gate);
     gate.await_arrival(1);
     worker.reaches(&[("queue_depth", 1)]);
-    let rest = [held::remote(&rt, &gate), fail::remote(&rt), after::remote(&rt, &first)];
-    head.reaches(&[("tasks_submitted_total", 4), ("objects", 4), ("workers_idle", 0)]);
+    let rest = [
+        held::remote(&rt, &gate),
+        fail::remote(&rt),
+        after::remote(&rt, &first),
+    ];
+    head.reaches(&[
+        ("tasks_submitted_total", 4),
+        ("objects", 4),
+        ("workers_idle", 0),
+    ]);
     head.reaches(&[
         ("tasks_running", 1),
         ("tasks_ready", 2),
@@ -155,7 +181,11 @@ fn results_are_counted_as_they_are_stored_spilled_moved_and_released() {
     let relief = cluster.worker();
     let second = Endpoint::worker(&relief);
     second.reaches(&[("results_adopted_total", 2), ("results", 2)]);
-    head.reaches(&[("results_moved_total", 2), ("workers_draining", 0), ("workers", 1)]);
+    head.reaches(&[
+        ("results_moved_total", 2),
+        ("workers_draining", 0),
+        ("workers", 1),
+    ]);
 
     drop(results);
     second.reaches(&[("results", 0), ("result_bytes", 0)]);
@@ -195,7 +225,11 @@ fn actors_are_counted_as_they_wait_move_and_restart() {
 #[test]
 fn a_retry_is_counted() {
     let cluster = with_metrics();
-    let (worker, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("gate"));
+    let (worker, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("gate"),
+    );
     let _task = held::remote(&rt, &gate);
     gate.await_arrival(1);
     worker.signal(Signal::SIGKILL);
@@ -203,7 +237,12 @@ fn a_retry_is_counted() {
 }
 
 fn assert_serves(client: &Client) {
-    assert_eq!(client.get_timeout(&bytes::remote(client, 2), PATIENCE).unwrap(), [7, 7]);
+    assert_eq!(
+        client
+            .get_timeout(&bytes::remote(client, 2), PATIENCE)
+            .unwrap(),
+        [7, 7]
+    );
 }
 
 #[test]
@@ -214,7 +253,11 @@ fn a_taken_port_is_only_a_warning() {
     let worker = cluster.worker();
     assert_serves(&cluster.driver());
     for process in [&cluster.head, &worker] {
-        assert!(process.stderr().contains(&format!("no metrics on port {port}")));
+        assert!(
+            process
+                .stderr()
+                .contains(&format!("no metrics on port {port}"))
+        );
         assert!(!process.stdout().contains("metrics"));
     }
 }
@@ -224,7 +267,11 @@ fn a_taken_port_is_only_a_warning() {
 fn local_driver() {
     if let Ok(gate) = std::env::var("GATE") {
         let rt = Runtime::builder().workers(2).start().unwrap();
-        rt.get(&held::remote(&rt, serde_json::from_str::<Gate>(&gate).unwrap())).unwrap();
+        rt.get(&held::remote(
+            &rt,
+            serde_json::from_str::<Gate>(&gate).unwrap(),
+        ))
+        .unwrap();
     }
 }
 
@@ -232,11 +279,17 @@ fn local_driver() {
 fn local_mode_serves_the_head_metrics_and_keeps_stdout_for_the_driver() {
     let scratch = Scratch::new();
     let gate = scratch.gate("gate");
-    let settings = [("DISTA_METRICS_PORT", "0"), ("GATE", &serde_json::to_string(&gate).unwrap())];
+    let settings = [
+        ("DISTA_METRICS_PORT", "0"),
+        ("GATE", &serde_json::to_string(&gate).unwrap()),
+    ];
     let mut driver = Process::spawn(this_binary("local_driver").envs(settings));
     gate.await_arrival(1);
     let port = driver.stderr().replace("dista metrics on port ", "");
-    let head = Endpoint { address: format!("127.0.0.1:{}", port.trim()), prefix: "dista_" };
+    let head = Endpoint {
+        address: format!("127.0.0.1:{}", port.trim()),
+        prefix: "dista_",
+    };
     head.reaches(&[("workers", 2), ("tasks_running", 1)]);
     gate.open();
     assert!(driver.await_exit().success());
@@ -246,7 +299,15 @@ fn local_mode_serves_the_head_metrics_and_keeps_stdout_for_the_driver() {
 /// A number from `/proc/PID/status`.
 fn usage(process: &Process, field: &str) -> u64 {
     let status = fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
-    status.split(field).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    status
+        .split(field)
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 #[test]
@@ -278,13 +339,21 @@ fn silent_clients_and_endless_headers_cost_little_and_jobs_go_on() {
 #[ignore = "needs promtool, from Debian's package prometheus"]
 fn promtool_accepts_a_live_head_and_worker() {
     let cluster = with_metrics();
-    let (worker, rt) = (cluster.worker_with(&[("DISTA_NODE", "a\"b\nc")]), cluster.driver());
+    let (worker, rt) = (
+        cluster.worker_with(&[("DISTA_NODE", "a\"b\nc")]),
+        cluster.driver(),
+    );
     assert_serves(&rt);
     for endpoint in [Endpoint::head(&cluster.head), Endpoint::worker(&worker)] {
         let mut promtool = Command::new("promtool");
         let promtool = promtool.args(["check", "metrics"]).stdin(Stdio::piped());
         let mut promtool = promtool.spawn().expect("promtool is on the PATH");
-        promtool.stdin.take().unwrap().write_all(endpoint.page().as_bytes()).unwrap();
+        promtool
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(endpoint.page().as_bytes())
+            .unwrap();
         assert!(promtool.wait().unwrap().success());
     }
 }

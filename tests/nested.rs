@@ -33,20 +33,28 @@ fn threads() -> usize {
 /// Returns the children's sum, and the worker's threads.
 #[dista::task]
 fn parent(client: &Client, x: u64) -> Result<(u64, usize)> {
-    let children: Vec<_> = (0..10).map(|child| double::remote(client, x + child)).collect();
+    let children: Vec<_> = (0..10)
+        .map(|child| double::remote(client, x + child))
+        .collect();
     Ok((client.get_all(&children)?.iter().sum(), threads()))
 }
 
 #[dista::task]
 fn leaves(client: &Client, depth: u32) -> Result<(u64, usize)> {
-    let Some(depth) = depth.checked_sub(1) else { return Ok((1, threads())) };
+    let Some(depth) = depth.checked_sub(1) else {
+        return Ok((1, threads()));
+    };
     let halves = client.get_all(&[leaves::remote(client, depth), leaves::remote(client, depth)])?;
     Ok((halves[0].0 + halves[1].0, halves[0].1.max(halves[1].1)))
 }
 
 #[dista::task]
 fn descend(client: &Client, depth: u32) -> Result<u32> {
-    if depth == 0 { Ok(0) } else { Ok(client.get(&descend::remote(client, depth - 1))? + 1) }
+    if depth == 0 {
+        Ok(0)
+    } else {
+        Ok(client.get(&descend::remote(client, depth - 1))? + 1)
+    }
 }
 
 #[test]
@@ -73,7 +81,11 @@ fn a_recursion_fifteen_deep_finishes_with_few_threads() {
 fn nesting_past_the_limit_fails_and_the_worker_goes_on() {
     let rt = local(1);
     assert_eq!(rt.get(&descend::remote(&rt, 1000)), Ok(1000));
-    assert_fails(rt.get(&descend::remote(&rt, 1100)), ErrorKind::Limit, "1024 already do");
+    assert_fails(
+        rt.get(&descend::remote(&rt, 1100)),
+        ErrorKind::Limit,
+        "1024 already do",
+    );
     assert_eq!(rt.get(&descend::remote(&rt, 3)), Ok(3));
 }
 
@@ -83,7 +95,10 @@ fn a_tiny_queue_limit_blocks_nothing_for_good() {
     let chain = (0..100).fold(rt.put(&0), |sum, _| add::remote(&rt, &sum, 1));
     let doubles: Vec<_> = (0..100).map(|x| double::remote(&rt, x)).collect();
     let parents: Vec<_> = (0..20).map(|x| parent::remote(&rt, x)).collect();
-    assert_eq!(rt.get(&add::remote(&rt, chain, total::remote(&rt, doubles))), Ok(100 + 9900));
+    assert_eq!(
+        rt.get(&add::remote(&rt, chain, total::remote(&rt, doubles))),
+        Ok(100 + 9900)
+    );
     assert_eq!(rt.get(&parents[19]).unwrap().0, 470);
 }
 
@@ -98,13 +113,21 @@ fn crowd(client: &Client, has_child: bool) -> Result<usize> {
         running
     };
     let before = work();
-    let below = if has_child { client.get(&crowd::remote(client, false))? } else { 0 };
+    let below = if has_child {
+        client.get(&crowd::remote(client, false))?
+    } else {
+        0
+    };
     Ok(before.max(below).max(work()))
 }
 
 #[test]
 fn no_more_tasks_run_than_there_are_slots() {
-    let rt = Runtime::builder().workers(1).worker_slots(3).start().unwrap();
+    let rt = Runtime::builder()
+        .workers(1)
+        .worker_slots(3)
+        .start()
+        .unwrap();
     let tasks: Vec<_> = (0..300).map(|_| crowd::remote(&rt, true)).collect();
     assert_eq!(rt.get_all(&tasks).unwrap().into_iter().max(), Some(3));
 }
@@ -155,28 +178,39 @@ fn wait_long_under_lock(
 fn a_task_that_is_blocked_on_a_waiters_lock_makes_way_for_its_child() {
     for retries in [0, 3] {
         let (rt, scratch) = (local(1), Scratch::new());
-        let (porter, gate, starts) =
-            (PorterHandle::new(&rt), scratch.gate("gate"), scratch.tally("n"));
+        let (porter, gate, starts) = (
+            PorterHandle::new(&rt),
+            scratch.gate("gate"),
+            scratch.tally("n"),
+        );
         let submit =
             || wait_long_under_lock::remote(&rt.with_retries(retries), porter, &gate, &starts);
         let tasks = [submit(), submit()];
         until("the second has the slot", || starts.count() == 2);
         gate.open();
-        tasks.iter().for_each(|task| assert_eq!(rt.get_timeout(task, PATIENCE), Ok(2)));
+        tasks
+            .iter()
+            .for_each(|task| assert_eq!(rt.get_timeout(task, PATIENCE), Ok(2)));
     }
 }
 
 #[test]
 fn a_task_that_is_at_work_keeps_its_slot_from_a_waiters_child() {
     let (rt, scratch) = (local(1), Scratch::new());
-    let (porter, [gate, work]) =
-        (PorterHandle::new(&rt), ["a", "b"].map(|name| scratch.gate(name)));
+    let (porter, [gate, work]) = (
+        PorterHandle::new(&rt),
+        ["a", "b"].map(|name| scratch.gate(name)),
+    );
     let waiter = wait_long_under_lock::remote(&rt, porter, &gate, scratch.tally("n"));
     gate.await_arrival(1);
     held::remote(&rt, &work);
     work.await_arrival(1);
     gate.open();
-    assert_fails(rt.get_timeout(&waiter, Duration::from_secs(3)), ErrorKind::TimedOut, "");
+    assert_fails(
+        rt.get_timeout(&waiter, Duration::from_secs(3)),
+        ErrorKind::TimedOut,
+        "",
+    );
     work.open();
     assert_eq!(rt.get(&waiter), Ok(2));
 }
@@ -185,7 +219,12 @@ fn a_task_that_is_at_work_keeps_its_slot_from_a_waiters_child() {
 fn from_threads(client: &Client) -> u64 {
     std::thread::scope(|scope| {
         let ask = |x| scope.spawn(move || client.get(&double::remote(client, x)).unwrap());
-        (0..8).map(ask).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).sum()
+        (0..8)
+            .map(ask)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .sum()
     })
 }
 
@@ -238,7 +277,10 @@ fn the_children_of_a_cancelled_task_are_cancelled() {
 fn the_children_of_a_dead_task_are_cancelled() {
     let cluster = Cluster::start();
     let (_workers, rt) = ([cluster.worker(), cluster.worker()], cluster.driver());
-    let (started, child) = (cluster.scratch.gate("parent"), cluster.scratch.gate("child"));
+    let (started, child) = (
+        cluster.scratch.gate("parent"),
+        cluster.scratch.gate("child"),
+    );
     let parent = await_child::remote(&rt.with_retries(0), &started, &child);
     let parent_pid = started.await_arrival(1);
     assert_ne!(child.await_arrival(1), parent_pid);

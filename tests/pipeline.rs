@@ -10,9 +10,17 @@ use dista::{Client, ErrorKind, ObjectRef};
 use nix::sys::signal::Signal;
 
 fn kill_holder<T>(client: &Client, result: &ObjectRef<T>) {
-    let holder = client.location(result).unwrap().expect("a stored result").address;
+    let holder = client
+        .location(result)
+        .unwrap()
+        .expect("a stored result")
+        .address;
     let workers = client.stats().unwrap().workers;
-    let pid = workers.iter().find(|worker| worker.address == holder).unwrap().pid as u32;
+    let pid = workers
+        .iter()
+        .find(|worker| worker.address == holder)
+        .unwrap()
+        .pid as u32;
     assert!(send_signal(pid, Signal::SIGKILL));
     until("the holder is dead", || !is_alive(pid));
 }
@@ -25,7 +33,10 @@ fn a_step_whose_result_died_with_its_worker_runs_again_and_gives_the_same_total(
 
     let mut attempts = Vec::new();
     let total = pipeline::run(&rt, |step, outcome, outputs| {
-        attempts.push((step.to_owned(), outcome.as_ref().err().map(dista::Error::kind)));
+        attempts.push((
+            step.to_owned(),
+            outcome.as_ref().err().map(dista::Error::kind),
+        ));
         if attempts.len() == 2 {
             kill_holder(&rt, &outputs.filtered[0]);
         }

@@ -61,7 +61,9 @@ static MAIN_HAS_RUN: AtomicBool = AtomicBool::new(false);
 
 fn main() -> ExitCode {
     MAIN_HAS_RUN.store(true, SeqCst);
-    let Ok(name) = env::var("TEST_PROGRAM") else { return run_tests() };
+    let Ok(name) = env::var("TEST_PROGRAM") else {
+        return run_tests();
+    };
     if !should_fork() {
         thread::spawn(|| thread::sleep(std::time::Duration::MAX));
     }
@@ -82,8 +84,15 @@ fn run_tests() -> ExitCode {
         }
         for launch in [Launch::Fork, Launch::Exec] {
             let has_passed = std::panic::catch_unwind(|| test(launch)).is_ok();
-            println!("test {name} ({launch:?}) ... {}", if has_passed { "ok" } else { "FAILED" });
-            status = if has_passed { status } else { ExitCode::FAILURE };
+            println!(
+                "test {name} ({launch:?}) ... {}",
+                if has_passed { "ok" } else { "FAILED" }
+            );
+            status = if has_passed {
+                status
+            } else {
+                ExitCode::FAILURE
+            };
         }
     }
     status
@@ -98,9 +107,14 @@ struct Run {
 impl Run {
     fn start(program: &str, launch: Launch) -> Self {
         let (folder, mut command) = (Scratch::new(), Command::new(env::current_exe().unwrap()));
-        command.env("TEST_PROGRAM", program).env("TEST_LAUNCH", format!("{launch:?}"));
+        command
+            .env("TEST_PROGRAM", program)
+            .env("TEST_LAUNCH", format!("{launch:?}"));
         command.envs(["DISTA_STORE_DIR", "TMPDIR", "HOME"].map(|name| (name, folder.path())));
-        Self { process: Process::spawn(command.process_group(0)), folder }
+        Self {
+            process: Process::spawn(command.process_group(0)),
+            folder,
+        }
     }
 
     /// Returns its stdout, once it has ended well and said nothing on stderr.
@@ -121,8 +135,12 @@ fn descendants(ancestor: u32) -> Vec<u32> {
         status.contains(&format!("\nPPid:\t{ancestor}\n"))
     };
     let pids = fs::read_dir("/proc").unwrap().flatten();
-    let children = pids.filter_map(|pid| pid.file_name().to_str()?.parse().ok()).filter(has_parent);
-    children.flat_map(|child| [vec![child], descendants(child)].concat()).collect()
+    let children = pids
+        .filter_map(|pid| pid.file_name().to_str()?.parse().ok())
+        .filter(has_parent);
+    children
+        .flat_map(|child| [vec![child], descendants(child)].concat())
+        .collect()
 }
 
 fn should_fork() -> bool {
@@ -148,8 +166,13 @@ fn large() -> Vec<u8> {
 #[dista::task]
 fn wait_for_children() {
     let sleeper = || Command::new("sleep");
-    let children = [sleeper().arg("120").spawn(), sleeper().arg("120").process_group(0).spawn()];
-    children.into_iter().for_each(|child| drop(child.unwrap().wait()));
+    let children = [
+        sleeper().arg("120").spawn(),
+        sleeper().arg("120").process_group(0).spawn(),
+    ];
+    children
+        .into_iter()
+        .for_each(|child| drop(child.unwrap().wait()));
 }
 
 /// Stores a result and starts a long task. Returns the processes, with the task's two children.
@@ -158,7 +181,9 @@ fn get_busy(client: &Client) -> (Vec<u32>, impl Sized + use<>) {
     assert!(client.location(&stored).unwrap().is_some());
     wait_for_children::remote(client);
     // The others are the supervisor, the head and two workers.
-    until("the children start", || descendants(process::id()).len() == 6);
+    until("the children start", || {
+        descendants(process::id()).len() == 6
+    });
     (descendants(process::id()), stored)
 }
 
@@ -180,14 +205,23 @@ fn nothing_outlives_a_driver_that_is_killed_or_interrupted(launch: Launch) {
         // To the whole group, as a terminal does.
         killpg(Pid::from_raw(run.process.pid() as i32), signal).unwrap();
         assert_eq!(run.process.await_exit().signal(), Some(signal as i32));
-        until("all have ended", || !others.iter().any(|&pid| is_alive(pid)));
+        until("all have ended", || {
+            !others.iter().any(|&pid| is_alive(pid))
+        });
         assert_eq!((run.process.stderr(), run.files()), (String::new(), 0));
     }
 }
 
 fn drop_runtime() {
     let count = |folder: &str| fs::read_dir(folder).unwrap().count();
-    let usage = || ["/proc/self/fd", "/proc/self/task", &env::var("TMPDIR").unwrap()].map(count);
+    let usage = || {
+        [
+            "/proc/self/fd",
+            "/proc/self/task",
+            &env::var("TMPDIR").unwrap(),
+        ]
+        .map(count)
+    };
     let before = usage();
     let rt = checked(local(2));
     let (others, stored) = get_busy(&rt);
@@ -195,7 +229,9 @@ fn drop_runtime() {
     drop((stored, rt));
     assert!(!others.into_iter().any(is_alive));
     assert_eq!((descendants(process::id()), usage()[2]), (vec![], 0));
-    until("its threads and descriptors have gone", || usage() == before);
+    until("its threads and descriptors have gone", || {
+        usage() == before
+    });
 }
 
 fn dropping_the_runtime_leaves_no_process_or_file(launch: Launch) {
@@ -240,7 +276,15 @@ fn each_text_is_printed_once(launch: Launch) {
     let stdout = Run::start("print_around", launch).finish();
     let mut texts: Vec<_> = stdout.split_inclusive(']').collect();
     texts.sort_unstable();
-    assert_eq!(texts, ["[driver in C]", "[driver in Rust]", "[task in C]", "[task in Rust]"]);
+    assert_eq!(
+        texts,
+        [
+            "[driver in C]",
+            "[driver in Rust]",
+            "[task in C]",
+            "[task in Rust]"
+        ]
+    );
 }
 
 #[dista::task]
@@ -263,7 +307,11 @@ fn count_workers() {
     allowed.set(sched_getcpu().unwrap()).unwrap();
     sched_setaffinity(Pid::from_raw(0), &allowed).unwrap();
     let rt = checked(Runtime::builder().worker_slots(0).start().unwrap());
-    rt.stats().unwrap().workers.iter().for_each(|worker| println!("{} slot", worker.slots));
+    rt.stats()
+        .unwrap()
+        .workers
+        .iter()
+        .for_each(|worker| println!("{} slot", worker.slots));
 }
 
 fn one_allowed_cpu_means_one_worker(launch: Launch) {
@@ -297,14 +345,26 @@ fn workers_hold_no_pipe_of_the_program(launch: Launch) {
 #[dista::task]
 fn surroundings() -> io::Result<(BTreeSet<Vec<u8>>, Vec<String>)> {
     let listing = Command::new("env").output()?.stdout;
-    Ok((listing.split(|&byte| byte == b'\n').map(Vec::from).collect(), env::args().collect()))
+    Ok((
+        listing
+            .split(|&byte| byte == b'\n')
+            .map(Vec::from)
+            .collect(),
+        env::args().collect(),
+    ))
 }
 
 fn compare_env() {
     let before = surroundings().unwrap();
     let rt = checked(local(1));
-    assert!(rt.get(&surroundings::remote(&rt)).unwrap() == before, "a task sees another");
-    assert!(surroundings().unwrap() == before, "the driver's has changed");
+    assert!(
+        rt.get(&surroundings::remote(&rt)).unwrap() == before,
+        "a task sees another"
+    );
+    assert!(
+        surroundings().unwrap() == before,
+        "the driver's has changed"
+    );
 }
 
 fn tasks_and_their_children_see_the_environment_of_the_program(launch: Launch) {

@@ -41,8 +41,16 @@ fn one_slow_call_among_many_tiny_ones_holds_up_none_of_them() {
 #[test]
 fn a_worker_that_joins_takes_the_tasks_that_wait_at_another() {
     let cluster = Cluster::start();
-    let (first, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("slow"));
-    let tiny = || (0..500).map(|_| step::remote(&rt, None)).collect::<Vec<_>>();
+    let (first, rt, gate) = (
+        cluster.worker(),
+        cluster.driver(),
+        cluster.scratch.gate("slow"),
+    );
+    let tiny = || {
+        (0..500)
+            .map(|_| step::remote(&rt, None))
+            .collect::<Vec<_>>()
+    };
     rt.get_all(&tiny()).unwrap();
     let (slow, waiting) = (step::remote(&rt, Some(gate.clone())), tiny());
     assert_eq!(gate.await_arrival(1), first.pid());
@@ -64,7 +72,11 @@ enum Death {
 }
 
 fn recurse(depth: u64) -> u64 {
-    if black_box(true) { black_box(recurse(black_box([depth; 64])[0] + 1)) } else { depth }
+    if black_box(true) {
+        black_box(recurse(black_box([depth; 64])[0] + 1))
+    } else {
+        depth
+    }
 }
 
 /// Ends its worker on each of its first `deaths` attempts.
@@ -89,11 +101,16 @@ fn a_task_that_kills_its_worker_once_runs_again_on_a_new_one() {
         let scratch = Scratch::new();
         let attempts = scratch.tally("attempts");
         let survivor = rt.get(&fragile::remote(&rt, death, 1, &attempts)).unwrap();
-        let [dead, last] = attempts.pids()[..] else { panic!("{death:?}: not two attempts") };
+        let [dead, last] = attempts.pids()[..] else {
+            panic!("{death:?}: not two attempts")
+        };
         assert!(last == survivor && !is_alive(dead), "{death:?}");
     }
     let stats = rt.stats().unwrap();
-    assert_eq!((stats.tasks_retried, stats.tasks_failed, stats.workers.len()), (4, 0, 1));
+    assert_eq!(
+        (stats.tasks_retried, stats.tasks_failed, stats.workers.len()),
+        (4, 0, 1)
+    );
 }
 
 #[test]
@@ -101,19 +118,27 @@ fn a_task_that_kills_a_cluster_worker_runs_again_on_another() {
     let cluster = Cluster::start();
     let (_workers, rt) = ([cluster.worker(), cluster.worker()], cluster.driver());
     let attempts = cluster.scratch.tally("attempts");
-    let survivor = rt.get(&fragile::remote(&rt, Death::Kill, 1, &attempts)).unwrap();
+    let survivor = rt
+        .get(&fragile::remote(&rt, Death::Kill, 1, &attempts))
+        .unwrap();
     assert!(attempts.count() == 2 && attempts.pids()[0] != survivor);
 }
 
 #[test]
 fn when_its_retries_are_spent_the_error_names_the_attempts_and_the_signal() {
-    let (rt, scratch) = (Runtime::builder().workers(1).task_retries(1).start(), Scratch::new());
+    let (rt, scratch) = (
+        Runtime::builder().workers(1).task_retries(1).start(),
+        Scratch::new(),
+    );
     let (rt, attempts) = (rt.unwrap(), scratch.tally("attempts"));
     let result = rt.get(&fragile::remote(&rt, Death::Abort, usize::MAX, &attempts));
     let text = "fragile: worker lost while running this task (2 attempts)";
     assert_fails(result.clone(), ErrorKind::WorkerDied, text);
     assert_fails(result, ErrorKind::WorkerDied, "SIGABRT");
-    assert_eq!((attempts.count(), rt.check(&step::remote(&rt, None))), (2, Ok(())));
+    assert_eq!(
+        (attempts.count(), rt.check(&step::remote(&rt, None))),
+        (2, Ok(()))
+    );
 }
 
 #[dista::task]
@@ -130,7 +155,11 @@ fn length(bytes: Vec<u8>, _after: u32) -> usize {
 fn a_result_is_lost_with_its_holder_and_everything_else_goes_on() {
     for shm in ["1", "0"] {
         let cluster = Cluster::with(&[("DISTA_SHM", shm)]);
-        let (holder, rt, gate) = (cluster.worker(), cluster.driver(), cluster.scratch.gate("wait"));
+        let (holder, rt, gate) = (
+            cluster.worker(),
+            cluster.driver(),
+            cluster.scratch.gate("wait"),
+        );
         let (large, small) = (make::remote(&rt), step::remote(&rt, None));
         assert_eq!((rt.check(&large), rt.check(&small)), (Ok(()), Ok(())));
         let unrelated = step::remote(&rt, Some(gate.clone()));
@@ -139,12 +168,26 @@ fn a_result_is_lost_with_its_holder_and_everything_else_goes_on() {
         holder.signal(Signal::SIGKILL);
 
         assert_fails(rt.get(&dependant), ErrorKind::Lost, "input failed: ");
-        assert_fails(rt.get(&large), ErrorKind::Lost, "lost: its worker went away");
-        assert_fails(rt.get(&length::remote(&rt, &large, 0)), ErrorKind::Lost, "input failed: ");
+        assert_fails(
+            rt.get(&large),
+            ErrorKind::Lost,
+            "lost: its worker went away",
+        );
+        assert_fails(
+            rt.get(&length::remote(&rt, &large, 0)),
+            ErrorKind::Lost,
+            "input failed: ",
+        );
         let other = cluster.worker();
         gate.open();
-        assert_eq!(rt.get_all(&[small, unrelated]), Ok(vec![holder.pid(), other.pid()]));
-        assert_eq!(rt.get(&length::remote(&rt, make::remote(&rt), 0)), Ok(LARGE));
+        assert_eq!(
+            rt.get_all(&[small, unrelated]),
+            Ok(vec![holder.pid(), other.pid()])
+        );
+        assert_eq!(
+            rt.get(&length::remote(&rt, make::remote(&rt), 0)),
+            Ok(LARGE)
+        );
     }
 }
 
@@ -165,7 +208,10 @@ fn a_result_is_lost_when_its_holder_dies_halfway_through_sending_it() {
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = relay.local_addr().unwrap().to_string();
     let holder = cluster.worker_with(&[("DISTA_BIND", HIDDEN_HOST), ("DISTA_ADVERTISE", &address)]);
-    let (rt, gate) = (cluster.builder().shm(false).start().unwrap(), cluster.scratch.gate("busy"));
+    let (rt, gate) = (
+        cluster.builder().shm(false).start().unwrap(),
+        cluster.scratch.gate("busy"),
+    );
     let large = make::remote(&rt);
     rt.check(&large).unwrap();
     let busy = step::remote(&rt, Some(gate.clone()));
@@ -178,7 +224,11 @@ fn a_result_is_lost_when_its_holder_dies_halfway_through_sending_it() {
         // Left open, as by a host that has vanished: only the head can say that it is over.
         let _stalled = [relay_half(&relay), relay_half(&relay)];
         holder.signal(Signal::SIGKILL);
-        assert_fails(fetch.join().unwrap(), ErrorKind::Lost, "its worker went away");
+        assert_fails(
+            fetch.join().unwrap(),
+            ErrorKind::Lost,
+            "its worker went away",
+        );
         assert_fails(rt.get(&dependant), ErrorKind::Lost, "input failed: ");
     });
     gate.open();

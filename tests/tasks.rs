@@ -46,7 +46,13 @@ fn length(bytes: Vec<u8>, _after: i64) -> usize {
 }
 
 fn held_bytes(client: &Client) -> u64 {
-    client.stats().unwrap().workers.iter().map(|worker| worker.held_bytes).sum()
+    client
+        .stats()
+        .unwrap()
+        .workers
+        .iter()
+        .map(|worker| worker.held_bytes)
+        .sum()
 }
 
 #[test]
@@ -70,9 +76,17 @@ fn twelve(
 #[test]
 fn twelve_parameters_take_values_and_refs_in_any_position() {
     let rt = local(1);
-    let (a, h, k, l) = (rt.put(&1), rt.put(&"h".into()), rt.put(&()), square::remote(&rt, 3));
+    let (a, h, k, l) = (
+        rt.put(&1),
+        rt.put(&"h".into()),
+        rt.put(&()),
+        square::remote(&rt, 3),
+    );
     let text = twelve::remote(&rt, a, 2, 3, 4, -5, 'f', true, &h, [&l, &l], None, k, &l);
-    assert_eq!(rt.get(&text).unwrap(), "1 2 3 4 -5 f true h [9, 9] None () 9");
+    assert_eq!(
+        rt.get(&text).unwrap(),
+        "1 2 3 4 -5 f true h [9, 9] None () 9"
+    );
 }
 
 #[dista::task]
@@ -81,7 +95,10 @@ fn join(folder: PathBuf, name: String) -> PathBuf {
 }
 
 #[test]
-#[allow(clippy::needless_borrows_for_generic_args, reason = "the borrows are what is tested")]
+#[allow(
+    clippy::needless_borrows_for_generic_args,
+    reason = "the borrows are what is tested"
+)]
 fn borrowed_forms_stand_for_owned_ones() {
     let rt = local(1);
     let (folder, name) = (PathBuf::from("a"), String::from("b"));
@@ -94,7 +111,10 @@ fn borrowed_forms_stand_for_owned_ones() {
 }
 
 #[test]
-#[allow(clippy::needless_borrows_for_generic_args, reason = "the borrows are what is tested")]
+#[allow(
+    clippy::needless_borrows_for_generic_args,
+    reason = "the borrows are what is tested"
+)]
 fn a_vec_parameter_takes_values_a_ref_or_any_list_of_refs() {
     let rt = local(2);
     let (values, array) = (vec![4, 1], [square::remote(&rt, 2), square::remote(&rt, 1)]);
@@ -117,7 +137,10 @@ fn a_vec_parameter_takes_values_a_ref_or_any_list_of_refs() {
         echo::remote(&rt, array),
     ];
     assert_eq!(rt.get_all(&echoes), Ok(vec![values; echoes.len()]));
-    assert_eq!(rt.get(&echo::remote(&rt, Vec::<ObjectRef<i64>>::new())), Ok(vec![]));
+    assert_eq!(
+        rt.get(&echo::remote(&rt, Vec::<ObjectRef<i64>>::new())),
+        Ok(vec![])
+    );
 }
 
 #[test]
@@ -131,7 +154,10 @@ fn a_task_waits_for_all_its_inputs_and_gets_them_in_order() {
     rt.get_all(&inputs[1..]).unwrap();
 
     let stats = rt.stats().unwrap();
-    assert_eq!((stats.tasks_done, stats.tasks_running, stats.tasks_waiting), (999, 1, 1));
+    assert_eq!(
+        (stats.tasks_done, stats.tasks_running, stats.tasks_waiting),
+        (999, 1, 1)
+    );
     assert_eq!((stats.drivers, stats.workers.len()), (1, 2));
     assert!(rt.ready(&inputs[1]) && !rt.ready(&inputs[0]) && !rt.ready(&gathered));
     gate.open();
@@ -167,12 +193,22 @@ fn predict(_model: Arc<Model>, gate: Gate) {
 
 #[test]
 fn an_arc_parameter_is_decoded_once_in_each_worker_and_dropped_on_release() {
-    let rt = Runtime::builder().workers(2).worker_slots(2).start().unwrap();
+    let rt = Runtime::builder()
+        .workers(2)
+        .worker_slots(2)
+        .start()
+        .unwrap();
     let scratch = Scratch::new();
-    let (decoded, dropped, gate) = (scratch.tally("in"), scratch.tally("out"), scratch.gate("run"));
+    let (decoded, dropped, gate) = (
+        scratch.tally("in"),
+        scratch.tally("out"),
+        scratch.gate("run"),
+    );
     let original = Model(decoded.clone(), dropped.clone());
     let model = rt.put(&original);
-    let uses: Vec<_> = (0..40).map(|_| predict::remote(&rt, &model, &gate)).collect();
+    let uses: Vec<_> = (0..40)
+        .map(|_| predict::remote(&rt, &model, &gate))
+        .collect();
     gate.await_arrival(4);
     gate.open();
     rt.get_all(&uses).unwrap();
@@ -211,7 +247,9 @@ fn a_panic_in_the_drop_of_an_arc_parameter_spares_the_worker() {
     let drops = scratch.tally("drops");
     let brittle = std::mem::ManuallyDrop::new(Brittle(Shard(drops.clone())));
     let workers = Vec::from_iter((1..=2).map(|round| {
-        let worker = rt.get(&handle_with_care::remote(&rt, rt.put(&*brittle))).unwrap();
+        let worker = rt
+            .get(&handle_with_care::remote(&rt, rt.put(&*brittle)))
+            .unwrap();
         until("the value is dropped", || drops.count() >= round);
         worker
     }));
@@ -229,8 +267,14 @@ fn repeated(xs: Numbers, shared: Arc<Numbers>) -> Result<Numbers> {
 fn an_alias_of_vec_gathers_and_scatters_too() {
     let rt = local(1);
     let refs = [square::remote(&rt, 2), square::remote(&rt, 3)];
-    assert_eq!(rt.get_all(&repeated::remote_many(&rt, &refs, &refs, 4)), Ok(vec![4, 9, 4, 9]));
-    assert_eq!(rt.get(&repeated::remote(&rt, vec![1], vec![2])), Ok(vec![1, 2]));
+    assert_eq!(
+        rt.get_all(&repeated::remote_many(&rt, &refs, &refs, 4)),
+        Ok(vec![4, 9, 4, 9])
+    );
+    assert_eq!(
+        rt.get(&repeated::remote(&rt, vec![1], vec![2])),
+        Ok(vec![1, 2])
+    );
 }
 
 macro_rules! adder {
@@ -262,8 +306,14 @@ fn r#match(x: u8, _x: u8, Marker: Marker, argument0: u8, error: u8) -> Result<u8
 #[test]
 fn no_name_or_pattern_collides_with_the_macro() {
     let rt = local(1);
-    assert_eq!(rt.get_all(&add_bytes::remote_many(&rt, 1, 2, 1)), Ok(vec![3]));
-    assert_eq!(rt.get_all(&call::remote_many(&rt, 0, 1, 1, 3, (4, 0), 4)), Ok(vec![1, 2, 3, 4]));
+    assert_eq!(
+        rt.get_all(&add_bytes::remote_many(&rt, 1, 2, 1)),
+        Ok(vec![3])
+    );
+    assert_eq!(
+        rt.get_all(&call::remote_many(&rt, 0, 1, 1, 3, (4, 0), 4)),
+        Ok(vec![1, 2, 3, 4])
+    );
     assert_eq!(rt.get(&r#match::remote(&rt, 1, 100, Marker, 2, 4)), Ok(7));
 }
 
@@ -289,8 +339,14 @@ fn tasks_of_one_name_stay_apart() {
     use elsewhere::square as negate;
 
     let rt = local(1);
-    assert_eq!(rt.get_all(&[constant!(&rt, 1), constant!(&rt, 2)]), Ok(vec![1, 2]));
-    assert_eq!(rt.get(&negate::remote(&rt, square::remote(&rt, 3))), Ok(negate(9)));
+    assert_eq!(
+        rt.get_all(&[constant!(&rt, 1), constant!(&rt, 2)]),
+        Ok(vec![1, 2])
+    );
+    assert_eq!(
+        rt.get(&negate::remote(&rt, square::remote(&rt, 3))),
+        Ok(negate(9))
+    );
 }
 
 #[dista::task]
@@ -303,9 +359,17 @@ fn each_part_is_fetched_and_released_on_its_own() {
     let rt = Runtime::builder().workers(1).shm(false).start().unwrap();
     let parts = pieces::remote_many(&rt, 3, 3);
     assert_eq!(rt.get(&parts[1]), Ok(vec![1; LARGE]));
-    assert_eq!((rt.bytes_fetched() / LARGE as u64, held_bytes(&rt) / LARGE as u64), (1, 3));
+    assert_eq!(
+        (
+            rt.bytes_fetched() / LARGE as u64,
+            held_bytes(&rt) / LARGE as u64
+        ),
+        (1, 3)
+    );
     rt.release(&parts[..2]);
-    until("two parts are freed", || held_bytes(&rt) / LARGE as u64 == 1);
+    until("two parts are freed", || {
+        held_bytes(&rt) / LARGE as u64 == 1
+    });
     assert_fails(rt.get(&parts[0]), ErrorKind::Released, "released");
     assert_eq!(rt.get(&parts[2]), Ok(vec![2; LARGE]));
 }
@@ -324,7 +388,10 @@ fn another_count_than_was_asked_for_fails_every_part() {
 #[test]
 fn only_a_large_result_has_a_location() {
     let rt = local(1);
-    assert_eq!(rt.location(&filled::remote(&rt, INLINE_LIMIT - 16)), Ok(None));
+    assert_eq!(
+        rt.location(&filled::remote(&rt, INLINE_LIMIT - 16)),
+        Ok(None)
+    );
     let large = filled::remote(&rt, INLINE_LIMIT + 1);
     let location = rt.location(&large).unwrap().unwrap();
     assert_eq!(location.address, rt.stats().unwrap().workers[0].address);
@@ -336,11 +403,17 @@ fn only_a_large_result_has_a_location() {
 #[test]
 fn the_driver_fetches_only_what_it_gets() {
     let cluster = Cluster::with(&[("DISTA_SHM", "0")]);
-    let (_worker, rt) = (cluster.worker(), cluster.builder().shm(false).start().unwrap());
+    let (_worker, rt) = (
+        cluster.worker(),
+        cluster.builder().shm(false).start().unwrap(),
+    );
     let (made, put) = (filled::remote(&rt, LARGE), rt.put(&vec![1; LARGE]));
     let lengths = [length::remote(&rt, &made, 0), length::remote(&rt, &put, 0)];
     assert_eq!(rt.get_all(&lengths), Ok(vec![LARGE; 2]));
-    assert_eq!((rt.check(&made), rt.get(&put)), (Ok(()), Ok(vec![1; LARGE])));
+    assert_eq!(
+        (rt.check(&made), rt.get(&put)),
+        (Ok(()), Ok(vec![1; LARGE]))
+    );
     assert_eq!(rt.bytes_fetched(), 0);
     assert_eq!(rt.get(&made), Ok(vec![7; LARGE]));
     assert_eq!(rt.bytes_fetched() / LARGE as u64, 1);
@@ -358,7 +431,11 @@ fn a_released_result_stays_while_a_pending_task_needs_it() {
     gate.open();
     assert_eq!(rt.get(&pending), Ok(LARGE));
     until("it is freed", || held_bytes(&rt) == 0);
-    assert_fails(rt.get(&length::remote(&rt, &large, 0)), ErrorKind::Released, "input failed: ");
+    assert_fails(
+        rt.get(&length::remote(&rt, &large, 0)),
+        ErrorKind::Released,
+        "input failed: ",
+    );
 }
 
 #[test]
@@ -379,7 +456,10 @@ fn dropping_the_last_clone_releases_the_result_and_does_not_cancel() {
 
 #[test]
 fn remote_blocks_while_the_queue_is_full() {
-    let (rt, scratch) = (Runtime::builder().workers(1).max_queued(3).start(), Scratch::new());
+    let (rt, scratch) = (
+        Runtime::builder().workers(1).max_queued(3).start(),
+        Scratch::new(),
+    );
     let (rt, gate, submitted) = (rt.unwrap(), scratch.gate("full"), AtomicUsize::new(0));
     let submit = |x| (held::remote(&rt, &gate, x), submitted.fetch_add(1, SeqCst)).0;
     thread::scope(|scope| {
@@ -390,7 +470,10 @@ fn remote_blocks_while_the_queue_is_full() {
         assert!((0..100).all(|_| rt.stats().unwrap().builds[0].drivers[0].submitted <= 3));
         assert_eq!(submitted.load(SeqCst), 3);
         gate.open();
-        assert_eq!(rt.get_all(&submitter.join().unwrap()), Ok((0..10).collect()));
+        assert_eq!(
+            rt.get_all(&submitter.join().unwrap()),
+            Ok((0..10).collect())
+        );
     });
 }
 

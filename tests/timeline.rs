@@ -61,7 +61,10 @@ impl Trace {
             assert!(!trace.track(slices[0]).is_empty());
             slices.sort_by(|a, b| a.ts.total_cmp(&b.ts));
             for [a, b] in slices.array_windows() {
-                assert!(a.pid == b.pid && a.ts + a.dur <= b.ts + 0.001, "{a:?} crosses {b:?}");
+                assert!(
+                    a.pid == b.pid && a.ts + a.dur <= b.ts + 0.001,
+                    "{a:?} crosses {b:?}"
+                );
             }
         }
         trace
@@ -74,11 +77,17 @@ impl Trace {
     }
 
     fn named(&self, name: &str) -> Vec<&Event> {
-        self.events.iter().filter(|event| event.name.ends_with(name)).collect()
+        self.events
+            .iter()
+            .filter(|event| event.name.ends_with(name))
+            .collect()
     }
 
     fn track(&self, slice: &Event) -> &str {
-        let label = self.named("thread_name").into_iter().find(|label| label.tid == slice.tid);
+        let label = self
+            .named("thread_name")
+            .into_iter()
+            .find(|label| label.tid == slice.tid);
         &label.unwrap().args["name"]
     }
 }
@@ -95,14 +104,22 @@ fn each_slot_of_each_worker_has_a_track() {
 
     let (count, trace) = Trace::of(&rt);
     assert_eq!((count, trace.named("held").len()), (40, 40));
-    let tracks: BTreeSet<_> =
-        trace.named("held").iter().map(|it| (it.pid, trace.track(it))).collect();
+    let tracks: BTreeSet<_> = trace
+        .named("held")
+        .iter()
+        .map(|it| (it.pid, trace.track(it)))
+        .collect();
     assert_eq!(
         Vec::from_iter(tracks),
         [(1, "slot 0"), (1, "slot 1"), (2, "slot 0"), (2, "slot 1")]
     );
     for node in ["attic", "cellar"] {
-        assert!(trace.named("process_name").iter().any(|it| it.args["name"].ends_with(node)));
+        assert!(
+            trace
+                .named("process_name")
+                .iter()
+                .any(|it| it.args["name"].ends_with(node))
+        );
     }
 }
 
@@ -110,12 +127,16 @@ fn each_slot_of_each_worker_has_a_track() {
 fn failures_actor_calls_and_nested_tasks_are_shown() {
     let rt = local(1);
     rt.check(&fail::remote(&rt)).unwrap_err();
-    rt.get_all(&[parent::remote(&rt), parent::remote(&rt)]).unwrap();
+    rt.get_all(&[parent::remote(&rt), parent::remote(&rt)])
+        .unwrap();
     rt.get(&LodgerHandle::new(&rt).knock(&rt)).unwrap();
 
     let (_, trace) = Trace::of(&rt);
     assert!(trace.named("fail")[0].args["error"].contains("out of cheese"));
-    assert_eq!((trace.named("parent").len(), trace.named("nothing").len()), (2, 2));
+    assert_eq!(
+        (trace.named("parent").len(), trace.named("nothing").len()),
+        (2, 2)
+    );
     let knock = trace.named("Lodger::knock")[0];
     assert_eq!((&*knock.cat, trace.track(knock)), ("actor", "actor"));
 }
@@ -124,10 +145,13 @@ fn failures_actor_calls_and_nested_tasks_are_shown() {
 fn a_fetch_is_shown_before_its_task_and_is_not_counted_as_one() {
     let cluster = Cluster::with(&[("DISTA_SHM", "0")]);
     let (_worker, rt) = (cluster.worker(), cluster.driver());
-    rt.get(&length::remote(&rt, rt.put(&vec![7u8; 1_000_000]))).unwrap();
+    rt.get(&length::remote(&rt, rt.put(&vec![7u8; 1_000_000])))
+        .unwrap();
 
     let (count, trace) = Trace::of(&rt);
-    let [fetch, task] = trace.named("length")[..] else { panic!("{trace:?}") };
+    let [fetch, task] = trace.named("length")[..] else {
+        panic!("{trace:?}")
+    };
     assert_eq!((count, &*fetch.cat, &*task.cat), (1, "fetch", "task"));
     assert!(fetch.ts + fetch.dur <= task.ts);
 }
@@ -137,7 +161,10 @@ fn a_task_that_died_with_its_worker_is_shown_as_a_failure() {
     let scratch = Scratch::new();
     let (rt, gate) = (local(1), scratch.gate("gate"));
     let task = held::remote(&rt.with_retries(0), &gate);
-    assert!(common::send_signal(gate.await_arrival(1), nix::sys::signal::Signal::SIGKILL));
+    assert!(common::send_signal(
+        gate.await_arrival(1),
+        nix::sys::signal::Signal::SIGKILL
+    ));
     assert_fails(rt.get(&task), ErrorKind::WorkerDied, "worker lost");
 
     let (count, trace) = Trace::of(&rt);
@@ -158,10 +185,18 @@ fn a_client_sees_its_own_tasks_and_the_command_those_of_every_driver() {
 
     let timeline = |path: &Path| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_dista"));
-        cluster.aim(&mut command).args(["timeline", "-o"]).arg(path).output().unwrap()
+        cluster
+            .aim(&mut command)
+            .args(["timeline", "-o"])
+            .arg(path)
+            .output()
+            .unwrap()
     };
     let path = cluster.scratch.path().join("trace.json");
-    assert_eq!(timeline(&path).stdout, format!("wrote 3 tasks to {}\n", path.display()).as_bytes());
+    assert_eq!(
+        timeline(&path).stdout,
+        format!("wrote 3 tasks to {}\n", path.display()).as_bytes()
+    );
     assert_eq!(Trace::read(&path).named("nothing").len(), 3);
 
     let nowhere = path.join("nowhere");
@@ -173,8 +208,14 @@ fn a_client_sees_its_own_tasks_and_the_command_those_of_every_driver() {
 fn a_full_history_says_how_much_it_dropped() {
     const TASKS: usize = 135_000;
     let rt = local(1);
-    rt.get_all(&Vec::from_iter((0..TASKS).map(|_| nothing::remote(&rt)))).unwrap();
+    rt.get_all(&Vec::from_iter((0..TASKS).map(|_| nothing::remote(&rt))))
+        .unwrap();
     let (count, trace) = Trace::of(&rt);
     assert!((100_000..TASKS).contains(&count), "{count}");
-    assert_eq!(trace.named(&format!("{} earlier entries were dropped", TASKS - count)).len(), 1);
+    assert_eq!(
+        trace
+            .named(&format!("{} earlier entries were dropped", TASKS - count))
+            .len(),
+        1
+    );
 }

@@ -42,7 +42,11 @@ fn put_and_get<T: dista::Data<How>, How>(client: &Client, value: &T) -> Result<T
 
 #[track_caller]
 fn assert_refused<T: dista::Data<How>, How>(client: &Client, value: T) {
-    assert_fails(put_and_get(client, &value), ErrorKind::Codec, std::any::type_name::<T>());
+    assert_fails(
+        put_and_get(client, &value),
+        ErrorKind::Codec,
+        std::any::type_name::<T>(),
+    );
 }
 
 #[dista::task]
@@ -53,18 +57,45 @@ fn pid() -> u32 {
 #[test]
 fn standard_types_come_back_equal() {
     type Scalars = (bool, char, i8, u64, i128, f32, (), String);
-    type Others = (Option<Option<u8>>, [u16; 3], Box<str>, PathBuf, Duration, IpAddr);
-    type Collections = (HashMap<(u8, u8), Vec<String>>, BTreeSet<i32>, VecDeque<u64>, Vec<()>);
+    type Others = (
+        Option<Option<u8>>,
+        [u16; 3],
+        Box<str>,
+        PathBuf,
+        Duration,
+        IpAddr,
+    );
+    type Collections = (
+        HashMap<(u8, u8), Vec<String>>,
+        BTreeSet<i32>,
+        VecDeque<u64>,
+        Vec<()>,
+    );
     let rt = local(1);
-    assert_equal!(rt, Scalars, (true, '€', -128, u64::MAX, i128::MIN, 0.1, (), "a\0é".into()));
+    assert_equal!(
+        rt,
+        Scalars,
+        (true, '€', -128, u64::MAX, i128::MIN, 0.1, (), "a\0é".into())
+    );
     let address = "::1".parse().unwrap();
     assert_equal!(
         rt,
         Others,
-        (Some(None), [1, 2, 3], "b".into(), "/c".into(), Duration::MAX, address)
+        (
+            Some(None),
+            [1, 2, 3],
+            "b".into(),
+            "/c".into(),
+            Duration::MAX,
+            address
+        )
     );
     let map = || HashMap::from([((1, 2), vec![String::new()])]);
-    assert_equal!(rt, Collections, (map(), [-1, 7].into(), [u64::MAX].into(), vec![(); 3]));
+    assert_equal!(
+        rt,
+        Collections,
+        (map(), [-1, 7].into(), [u64::MAX].into(), vec![(); 3])
+    );
     let outcomes = || vec![Ok(1), Err("no".to_owned())];
     assert_equal!(rt, Vec<std::result::Result<u8, String>>, outcomes());
 }
@@ -102,9 +133,21 @@ fn attributes_that_change_no_data_are_carried() {
     }
     let rt = local(1);
     let square = Shape::Square { side: 3 };
-    let shapes = vec![Shape::Point, Shape::Circle(0.5), Shape::Line(1, -1), square, Shape::Unknown];
-    let record =
-        Record { id: Id { inner: vec![1, 300] }, line_count: 7, note: Some("n".into()), shapes };
+    let shapes = vec![
+        Shape::Point,
+        Shape::Circle(0.5),
+        Shape::Line(1, -1),
+        square,
+        Shape::Unknown,
+    ];
+    let record = Record {
+        id: Id {
+            inner: vec![1, 300],
+        },
+        line_count: 7,
+        note: Some("n".into()),
+        shapes,
+    };
     assert_equal!(rt, Record, record.clone());
     assert_refused(&rt, Shape::Never);
 }
@@ -113,8 +156,23 @@ fn attributes_that_change_no_data_are_carried() {
 fn a_skipped_field_comes_back_as_its_default() {
     values! { struct Cached { before: u8, #[serde(skip)] cache: u8, after: u8 } }
     let rt = local(1);
-    let back = echo!(rt, Cached, Cached { before: 1, cache: 2, after: 3 });
-    assert_eq!(back, Ok(Cached { before: 1, cache: 0, after: 3 }));
+    let back = echo!(
+        rt,
+        Cached,
+        Cached {
+            before: 1,
+            cache: 2,
+            after: 3
+        }
+    );
+    assert_eq!(
+        back,
+        Ok(Cached {
+            before: 1,
+            cache: 0,
+            after: 3
+        })
+    );
 }
 
 #[test]
@@ -182,7 +240,11 @@ fn self_describing_shapes_are_refused_with_advice_and_travel_as_json() {
 #[test]
 fn what_json_would_change_is_refused() {
     let rt = local(1);
-    assert_equal!(rt, Json<Option<Vec<Option<f32>>>>, Json(Some(vec![None, Some(0.1)])));
+    assert_equal!(
+        rt,
+        Json<Option<Vec<Option<f32>>>>,
+        Json(Some(vec![None, Some(0.1)]))
+    );
     assert_refused(&rt, Json(f64::INFINITY));
     assert_refused(&rt, Json(vec![Some(f32::NAN)]));
     assert_refused(&rt, Json((1, Some(None::<u8>))));
@@ -197,7 +259,14 @@ fn a_type_may_write_bytes_and_read_a_vector() {
     }
     values! { struct Blob { #[serde(serialize_with = "as_bytes")] bytes: Vec<u8>, end: u8 } }
     let rt = local(1);
-    assert_equal!(rt, Blob, Blob { bytes: vec![1, 2, 255], end: 4 });
+    assert_equal!(
+        rt,
+        Blob,
+        Blob {
+            bytes: vec![1, 2, 255],
+            end: 4
+        }
+    );
     assert_equal!(rt, std::ffi::CString, c"text".to_owned());
 }
 
@@ -228,8 +297,16 @@ fn a_panic_in_serde_code_is_a_codec_error_and_the_worker_lives() {
     let rt = local(1);
     let worker = rt.get(&pid::remote(&rt));
     for (when_written, text) in [(true, "do not write me"), (false, "do not read me")] {
-        assert_fails(echo!(rt, Touchy, Touchy(when_written)), ErrorKind::Codec, text);
-        assert_fails(rt.get(&make_touchy::remote(&rt, when_written)), ErrorKind::Codec, text);
+        assert_fails(
+            echo!(rt, Touchy, Touchy(when_written)),
+            ErrorKind::Codec,
+            text,
+        );
+        assert_fails(
+            rt.get(&make_touchy::remote(&rt, when_written)),
+            ErrorKind::Codec,
+            text,
+        );
     }
     assert_eq!(rt.get(&pid::remote(&rt)), worker);
 }
@@ -269,8 +346,16 @@ fn a_deep_value_is_equal_or_refused_and_the_worker_lives() {
     let parts = two_chains::remote_many(&rt, 1 << 20, 2);
     assert_fails(rt.get(&parts[1]), ErrorKind::Codec, "nested too deeply");
     assert_eq!(rt.get(&json_chain::remote(&rt, 100)), Ok(json_chain(100)));
-    assert_fails(rt.get(&json_chain::remote(&rt, 200)), ErrorKind::Codec, "recursion limit");
-    assert_fails(rt.get(&json_chain::remote(&rt, 1 << 20)), ErrorKind::Codec, "nested too deeply");
+    assert_fails(
+        rt.get(&json_chain::remote(&rt, 200)),
+        ErrorKind::Codec,
+        "recursion limit",
+    );
+    assert_fails(
+        rt.get(&json_chain::remote(&rt, 1 << 20)),
+        ErrorKind::Codec,
+        "nested too deeply",
+    );
     assert_eq!(rt.get(&pid::remote(&rt)), worker);
 }
 
@@ -298,7 +383,13 @@ fn words(text: Ascii) -> Vec<Ascii> {
 
 #[dista::task]
 fn sentence(words: Vec<Ascii>) -> Ascii {
-    Ascii(words.into_iter().map(|word| word.0).collect::<Vec<_>>().join(" "))
+    Ascii(
+        words
+            .into_iter()
+            .map(|word| word.0)
+            .collect::<Vec<_>>()
+            .join(" "),
+    )
 }
 
 #[test]
@@ -307,11 +398,25 @@ fn codec_types_travel_alone_and_in_vectors_and_options() {
     let of = |len| Ascii("x".repeat(len));
     assert_equal!(rt, Ascii, of(0));
     assert_equal!(rt, Option<Ascii>, None);
-    assert_equal!(rt, Vec<Option<Ascii>>, vec![Some(of(1)), None, Some(of(5000)), Some(of(0))]);
-    assert_equal!(rt, Option<Vec<Vec<Ascii>>>, Some(vec![vec![], vec![of(100_000), of(2)]]));
+    assert_equal!(
+        rt,
+        Vec<Option<Ascii>>,
+        vec![Some(of(1)), None, Some(of(5000)), Some(of(0))]
+    );
+    assert_equal!(
+        rt,
+        Option<Vec<Vec<Ascii>>>,
+        Some(vec![vec![], vec![of(100_000), of(2)]])
+    );
     let parts = words::remote_many(&rt, Ascii("a b c".into()), 3);
-    assert_eq!(rt.get(&sentence::remote(&rt, &parts)), Ok(Ascii("a b c".into())));
-    assert_eq!(rt.get(&sentence::remote(&rt, &[of(1), of(2)][..])), Ok(Ascii("x xx".into())));
+    assert_eq!(
+        rt.get(&sentence::remote(&rt, &parts)),
+        Ok(Ascii("a b c".into()))
+    );
+    assert_eq!(
+        rt.get(&sentence::remote(&rt, &[of(1), of(2)][..])),
+        Ok(Ascii("x xx".into()))
+    );
 }
 
 #[test]
@@ -365,7 +470,12 @@ fn vectors_of_numbers_come_back_equal_wherever_they_are() {
 #[test]
 fn floats_keep_every_bit() {
     let rt = local(1);
-    let odd = [-0.0, f64::INFINITY, f64::from_bits(0x7ff8_0000_0000_1234), f64::from_bits(1)];
+    let odd = [
+        -0.0,
+        f64::INFINITY,
+        f64::from_bits(0x7ff8_0000_0000_1234),
+        f64::from_bits(1),
+    ];
     let (list, array) = echo!(rt, (Vec<f64>, [f64; 4]), (odd.into(), odd)).unwrap();
     assert!(
         list.iter()
@@ -389,7 +499,11 @@ fn a_result_is_stored_from_just_over_64_kib() {
         let bytes: Vec<_> = (0..len).map(|at| (at % 251) as u8).collect();
         let result = reversed::remote(&rt, reversed::remote(&rt, &bytes));
         assert!(rt.get(&result).unwrap() == bytes);
-        assert_eq!(rt.location(&result).unwrap().is_some(), len + LENGTH_BYTES > 64 << 10, "{len}");
+        assert_eq!(
+            rt.location(&result).unwrap().is_some(),
+            len + LENGTH_BYTES > 64 << 10,
+            "{len}"
+        );
     }
 }
 
@@ -401,7 +515,10 @@ fn a_large_put_stays_with_the_driver_and_outlives_its_readers() {
     assert_eq!(rt.location(&shared).unwrap().unwrap().address, "driver");
     rt.check(&reversed::remote(&rt, &shared)).unwrap();
     let worker = rt.get(&pid::remote(&rt)).unwrap();
-    assert!(common::send_signal(worker, nix::sys::signal::Signal::SIGKILL));
+    assert!(common::send_signal(
+        worker,
+        nix::sys::signal::Signal::SIGKILL
+    ));
     assert!(rt.get(&reversed::remote(&rt, &shared)).unwrap() == bytes);
     assert!(rt.get(&shared).unwrap() == bytes);
 }

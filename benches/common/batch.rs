@@ -18,8 +18,9 @@ const ROW_BYTES: usize = size_of::<i64>() + size_of::<f64>();
 
 pub fn build(rows: usize) -> RecordBatch {
     let ids: ArrayRef = Arc::new(Int64Array::from_iter_values(0..rows as i64));
-    let values: ArrayRef =
-        Arc::new(Float64Array::from_iter_values((0..rows).map(|row| row as f64)));
+    let values: ArrayRef = Arc::new(Float64Array::from_iter_values(
+        (0..rows).map(|row| row as f64),
+    ));
     RecordBatch::try_from_iter([("id", ids), ("value", values)]).expect("columns of one length")
 }
 
@@ -29,7 +30,11 @@ pub fn build_parts() -> Vec<RecordBatch> {
 }
 
 pub fn sum_ids(batch: &RecordBatch) -> i64 {
-    batch["id"].as_primitive::<Int64Type>().values().iter().sum()
+    batch["id"]
+        .as_primitive::<Int64Type>()
+        .values()
+        .iter()
+        .sum()
 }
 
 pub fn check_big(sum: i64) {
@@ -37,7 +42,10 @@ pub fn check_big(sum: i64) {
 }
 
 pub fn check_shuffle(sums: &[i64]) {
-    assert_eq!(sums, [SHUFFLE_WIDTH as i64 * sum_below(PART_ROWS); SHUFFLE_WIDTH]);
+    assert_eq!(
+        sums,
+        [SHUFFLE_WIDTH as i64 * sum_below(PART_ROWS); SHUFFLE_WIDTH]
+    );
 }
 
 fn sum_below(rows: usize) -> i64 {

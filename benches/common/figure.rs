@@ -14,11 +14,19 @@ impl Figure {
 
     /// A further figure, reported under the workload's name followed by `suffix`.
     pub fn extra(suffix: &'static str, value: f64, unit: &'static str) -> Self {
-        Self { suffix, value, unit }
+        Self {
+            suffix,
+            value,
+            unit,
+        }
     }
 
     pub fn print(&self, workload: &str, system: &str) {
-        let Self { suffix, value, unit } = self;
+        let Self {
+            suffix,
+            value,
+            unit,
+        } = self;
         println!("{workload}{suffix}\t{system}\t{value:.3}\t{unit}");
     }
 }

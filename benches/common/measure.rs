@@ -39,7 +39,10 @@ pub fn duration(run: impl FnMut() -> Result<()>) -> Result<Vec<Figure>> {
 
 /// `sample` moves [`BIG_BYTES`], and returns the seconds that the move alone took.
 pub fn bandwidth(sample: impl FnMut() -> Result<f64>) -> Result<Vec<Figure>> {
-    Ok(vec![Figure::new(BIG_BYTES as f64 / median(sample)? / 1e9, "GB/s")])
+    Ok(vec![Figure::new(
+        BIG_BYTES as f64 / median(sample)? / 1e9,
+        "GB/s",
+    )])
 }
 
 /// Calls per second. `run` makes a call for each `x` of the range, to be answered with `x + 1`.
@@ -85,12 +88,16 @@ pub fn round_trips(mut call: impl FnMut(i64) -> Result<i64>) -> Result<Vec<Figur
 /// Runs `workload` beside one spinning process per core.
 pub fn with_busy_cores<T>(workload: impl FnOnce() -> Result<T>) -> Result<T> {
     let cores = available_parallelism()?.get();
-    let _spinners = (0..cores).map(|_| Spinner::start()).collect::<Result<Vec<_>>>()?;
+    let _spinners = (0..cores)
+        .map(|_| Spinner::start())
+        .collect::<Result<Vec<_>>>()?;
     workload()
 }
 
 fn percentile(samples: &mut [f64], rank: usize) -> f64 {
-    *samples.select_nth_unstable_by(samples.len() * rank / 100, f64::total_cmp).1
+    *samples
+        .select_nth_unstable_by(samples.len() * rank / 100, f64::total_cmp)
+        .1
 }
 
 struct Spinner(Child);

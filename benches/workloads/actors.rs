@@ -39,7 +39,9 @@ pub fn actor_flood() -> Result<Vec<Figure>> {
 pub fn actor_checkpoints() -> Result<Vec<Figure>> {
     let folder = tempfile::tempdir()?;
     let settings = Runtime::builder().workers(WORKERS);
-    let rt = settings.checkpoint_uri(folder.path().to_string_lossy()).start()?;
+    let rt = settings
+        .checkpoint_uri(folder.path().to_string_lossy())
+        .start()?;
     flood(&rt.with_checkpoint_every(10_000))
 }
 

@@ -60,9 +60,12 @@ pub fn pass_big() -> Result<Vec<Figure>> {
 pub fn shuffle() -> Result<Vec<Figure>> {
     let rt = runtime()?;
     measure::duration(|| {
-        let maps =
-            (0..SHUFFLE_WIDTH).map(|_| build_parts::remote_many(&rt, SHUFFLE_WIDTH)).collect();
-        let sums: Vec<_> = columns(maps).map(|parts| sum_parts::remote(&rt, parts)).collect();
+        let maps = (0..SHUFFLE_WIDTH)
+            .map(|_| build_parts::remote_many(&rt, SHUFFLE_WIDTH))
+            .collect();
+        let sums: Vec<_> = columns(maps)
+            .map(|parts| sum_parts::remote(&rt, parts))
+            .collect();
         batch::check_shuffle(&rt.get_all(&sums)?);
         Ok(())
     })
@@ -76,7 +79,10 @@ pub fn fetch_big() -> Result<Vec<Figure>> {
         let fetched_before = rt.bytes_fetched();
         let (fetched, seconds) = measure::timed(|| Ok(rt.get(&big)?))?;
         batch::check_big(batch::sum_ids(&fetched));
-        assert!(rt.bytes_fetched() - fetched_before >= BIG_BYTES as u64, "it was mapped, not sent");
+        assert!(
+            rt.bytes_fetched() - fetched_before >= BIG_BYTES as u64,
+            "it was mapped, not sent"
+        );
         Ok(seconds)
     })
 }

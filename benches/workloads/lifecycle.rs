@@ -38,7 +38,9 @@ impl Starts {
     }
 
     pub fn wait(&self) -> Result<()> {
-        self.0.recv(&mut [0]).map_err(|error| format!("no task started: {error}"))?;
+        self.0
+            .recv(&mut [0])
+            .map_err(|error| format!("no task started: {error}"))?;
         Ok(())
     }
 }

@@ -28,9 +28,15 @@ const ANYWHERE: &[Workload] = &[
     ("as_completed", tasks::as_completed),
     ("chain", tasks::chain),
     ("fan_in", tasks::fan_in),
-    ("efficiency_10us", || tasks::efficiency(Duration::from_micros(10))),
-    ("efficiency_100us", || tasks::efficiency(Duration::from_micros(100))),
-    ("efficiency_1000us", || tasks::efficiency(Duration::from_micros(1000))),
+    ("efficiency_10us", || {
+        tasks::efficiency(Duration::from_micros(10))
+    }),
+    ("efficiency_100us", || {
+        tasks::efficiency(Duration::from_micros(100))
+    }),
+    ("efficiency_1000us", || {
+        tasks::efficiency(Duration::from_micros(1000))
+    }),
     ("actor_sync", actors::actor_sync),
     ("actor_flood", actors::actor_flood),
     ("put_big", large::put_big),
@@ -66,7 +72,11 @@ fn main() -> Result<()> {
         Runtime::start()?;
         unreachable!("a head or a worker serves until it exits");
     }
-    let local_only = if is_set("DISTA_HEAD") { &[] } else { LOCAL_ONLY };
+    let local_only = if is_set("DISTA_HEAD") {
+        &[]
+    } else {
+        LOCAL_ONLY
+    };
     let workloads = || ANYWHERE.iter().chain(local_only);
 
     let names: Vec<_> = env::args().skip(1).filter(|arg| arg != "--bench").collect();
@@ -90,11 +100,19 @@ fn main() -> Result<()> {
 fn run_apart<'a>(names: impl Iterator<Item = &'a str>) -> Result<()> {
     let mut failed = Vec::new();
     for name in names {
-        if !Command::new(env::current_exe()?).arg(name).status()?.success() {
+        if !Command::new(env::current_exe()?)
+            .arg(name)
+            .status()?
+            .success()
+        {
             failed.push(name);
         }
     }
-    if failed.is_empty() { Ok(()) } else { Err(format!("failed: {}", failed.join(" ")).into()) }
+    if failed.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("failed: {}", failed.join(" ")).into())
+    }
 }
 
 fn is_set(variable: &str) -> bool {

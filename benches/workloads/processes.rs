@@ -22,7 +22,12 @@ pub fn family() -> Result<Vec<Pid>> {
 }
 
 pub fn workers(client: &Client) -> Result<Vec<Pid>> {
-    Ok(client.stats()?.workers.iter().map(|worker| Pid::from_raw(worker.pid as i32)).collect())
+    Ok(client
+        .stats()?
+        .workers
+        .iter()
+        .map(|worker| Pid::from_raw(worker.pid as i32))
+        .collect())
 }
 
 /// The head, and the supervisor beside it, whose memory does not change.
@@ -44,17 +49,26 @@ pub fn peak_bytes(pids: &[Pid]) -> Result<f64> {
 }
 
 pub fn cpu_time(pids: &[Pid]) -> Result<Duration> {
-    pids.iter().map(|&pid| Ok(Duration::from(clock_getcpuclockid(pid)?.now()?))).sum()
+    pids.iter()
+        .map(|&pid| Ok(Duration::from(clock_getcpuclockid(pid)?.now()?)))
+        .sum()
 }
 
 fn total_bytes(pids: &[Pid], file: &str, label: &str) -> Result<f64> {
-    pids.iter().map(|&pid| Ok(field(pid, file, label)? as f64 * 1024.0)).sum()
+    pids.iter()
+        .map(|&pid| Ok(field(pid, file, label)? as f64 * 1024.0))
+        .sum()
 }
 
 /// The number after `label` in one of a process's files.
 fn field(pid: Pid, file: &str, label: &str) -> Result<u64> {
     let path = format!("/proc/{pid}/{file}");
     let text = fs::read_to_string(&path)?;
-    let value = text.split_whitespace().skip_while(|word| *word != label).nth(1);
-    Ok(value.ok_or_else(|| format!("no {label} in {path}"))?.parse()?)
+    let value = text
+        .split_whitespace()
+        .skip_while(|word| *word != label)
+        .nth(1);
+    Ok(value
+        .ok_or_else(|| format!("no {label} in {path}"))?
+        .parse()?)
 }

@@ -25,11 +25,17 @@ impl Scaled {
     fn measure(count: usize, mut cost_of: impl FnMut(usize) -> Result<f64>) -> Result<Self> {
         let tenth = cost_of(count / 10)?;
         let cost = cost_of(count)?;
-        Ok(Self { cost, growth: cost / (10.0 * tenth) })
+        Ok(Self {
+            cost,
+            growth: cost / (10.0 * tenth),
+        })
     }
 
     fn as_time(&self) -> Vec<Figure> {
-        vec![Figure::new(self.cost * 1e3, "ms"), Figure::extra(".growth", self.growth, "×")]
+        vec![
+            Figure::new(self.cost * 1e3, "ms"),
+            Figure::extra(".growth", self.growth, "×"),
+        ]
     }
 
     fn as_memory(&self, divisor: f64, unit: &'static str) -> Vec<Figure> {
@@ -73,9 +79,14 @@ pub fn many_queued() -> Result<Vec<Figure>> {
         Ok(queue_then_run(&rt, count, || processes::pss_bytes(&head))? - before)
     })?;
     let rt = unlimited()?;
-    let time =
-        Scaled::measure(TASKS, |count| measure::seconds(|| queue_then_run(&rt, count, || Ok(()))))?;
-    Ok(time.as_time().into_iter().chain(memory.as_memory(TASKS as f64, "B/task")).collect())
+    let time = Scaled::measure(TASKS, |count| {
+        measure::seconds(|| queue_then_run(&rt, count, || Ok(())))
+    })?;
+    Ok(time
+        .as_time()
+        .into_iter()
+        .chain(memory.as_memory(TASKS as f64, "B/task"))
+        .collect())
 }
 
 pub fn many_parts() -> Result<Vec<Figure>> {
@@ -86,8 +97,14 @@ pub fn many_parts() -> Result<Vec<Figure>> {
         shuffle_tiny_parts(&rt, count)?;
         processes::peak_bytes(&processes::family()?)
     })?;
-    let time = Scaled::measure(PARTS, |count| measure::seconds(|| shuffle_tiny_parts(&rt, count)))?;
-    Ok(time.as_time().into_iter().chain(memory.as_memory(MIB, "MiB")).collect())
+    let time = Scaled::measure(PARTS, |count| {
+        measure::seconds(|| shuffle_tiny_parts(&rt, count))
+    })?;
+    Ok(time
+        .as_time()
+        .into_iter()
+        .chain(memory.as_memory(MIB, "MiB"))
+        .collect())
 }
 
 /// Keeps every worker busy until the head has `count` tasks queued, calls `inspect`, and runs them.
@@ -112,8 +129,12 @@ fn queue_then_run<T>(
 
 fn shuffle_tiny_parts(client: &Client, count: usize) -> Result<()> {
     let width = count.isqrt();
-    let maps = (0..width).map(|_| count_to::remote_many(client, width, width)).collect();
-    let sums: Vec<_> = columns(maps).map(|parts| total::remote(client, parts)).collect();
+    let maps = (0..width)
+        .map(|_| count_to::remote_many(client, width, width))
+        .collect();
+    let sums: Vec<_> = columns(maps)
+        .map(|parts| total::remote(client, parts))
+        .collect();
     let expected = (0..width).map(|column| (column * width) as i64);
     assert!(client.get_all(&sums)?.into_iter().eq(expected));
     Ok(())

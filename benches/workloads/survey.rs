@@ -88,7 +88,9 @@ pub fn graphs() -> Result<Vec<Figure>> {
     // Each task after the first `sources` reads the two earlier ones that `inputs` names.
     let rate = |suffix, sources: usize, inputs: &dyn Fn(usize) -> [usize; 2]| {
         let mut depths = vec![1; sources];
-        (sources..TASKS).map(inputs).for_each(|[a, b]| depths.push(larger(depths[a], depths[b])));
+        (sources..TASKS)
+            .map(inputs)
+            .for_each(|[a, b]| depths.push(larger(depths[a], depths[b])));
         let seconds = measure::seconds(|| {
             let mut refs: Vec<_> = (0..sources).map(|_| increment::remote(&rt, 0)).collect();
             (sources..TASKS)
@@ -104,9 +106,15 @@ pub fn graphs() -> Result<Vec<Figure>> {
         [random.usize(..task), random.usize(..task)]
     };
     [
-        rate(".tree", TASKS / 2 + 1, &|task| [2 * task - TASKS - 2, 2 * task - TASKS - 1]),
+        rate(".tree", TASKS / 2 + 1, &|task| {
+            [2 * task - TASKS - 2, 2 * task - TASKS - 1]
+        }),
         rate(".diamonds", 1, &|task| {
-            if task % 3 == 0 { [task - 1, task - 2] } else { [task - task % 3; 2] }
+            if task % 3 == 0 {
+                [task - 1, task - 2]
+            } else {
+                [task - task % 3; 2]
+            }
         }),
         rate(".random", 100, &random),
     ]
@@ -117,14 +125,21 @@ pub fn graphs() -> Result<Vec<Figure>> {
 /// Tasks of one function whose lengths differ ten-thousandfold: the time over the ideal.
 pub fn mixed_lengths() -> Result<Vec<Figure>> {
     let (rt, mut random) = (runtime()?, fastrand::Rng::with_seed(1));
-    let lengths: Vec<u64> =
-        (0..5000).map(|_| if random.u32(..100) == 0 { 10_000 } else { 0 }).collect();
+    let lengths: Vec<u64> = (0..5000)
+        .map(|_| if random.u32(..100) == 0 { 10_000 } else { 0 })
+        .collect();
     let seconds = measure::seconds(|| {
-        let refs: Vec<_> = lengths.iter().map(|micros| nap::remote(&rt, micros)).collect();
+        let refs: Vec<_> = lengths
+            .iter()
+            .map(|micros| nap::remote(&rt, micros))
+            .collect();
         assert!(rt.get_all(&refs)? == lengths);
         Ok(())
     })?;
-    Ok(vec![Figure::new(seconds * 1e6 * WORKERS as f64 / lengths.iter().sum::<u64>() as f64, "×")])
+    Ok(vec![Figure::new(
+        seconds * 1e6 * WORKERS as f64 / lengths.iter().sum::<u64>() as f64,
+        "×",
+    )])
 }
 
 fn flood(client: &Client, inputs: std::ops::Range<i64>) -> dista::Result<Vec<i64>> {
@@ -143,9 +158,13 @@ fn round_trips_in_task(client: &Client, count: i64) -> dista::Result<i64> {
 
 #[dista::task]
 fn leaves(client: &Client, depth: u32) -> dista::Result<i64> {
-    let Some(depth) = depth.checked_sub(1) else { return Ok(1) };
-    client
-        .get(&total::remote(client, [leaves::remote(client, depth), leaves::remote(client, depth)]))
+    let Some(depth) = depth.checked_sub(1) else {
+        return Ok(1);
+    };
+    client.get(&total::remote(
+        client,
+        [leaves::remote(client, depth), leaves::remote(client, depth)],
+    ))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -175,11 +194,19 @@ pub fn floods() -> Result<Vec<Figure>> {
     let mut figures = vec![
         on(".1_worker", Runtime::builder().workers(1))?,
         on(".8_workers", Runtime::builder().workers(8))?,
-        on(".4_slots", Runtime::builder().workers(WORKERS).worker_slots(4))?,
-        on(".metrics", Runtime::builder().workers(WORKERS).metrics_port(0))?,
+        on(
+            ".4_slots",
+            Runtime::builder().workers(WORKERS).worker_slots(4),
+        )?,
+        on(
+            ".metrics",
+            Runtime::builder().workers(WORKERS).metrics_port(0),
+        )?,
         on(
             ".time_limit",
-            Runtime::builder().workers(WORKERS).task_timeout(Duration::from_secs(60)),
+            Runtime::builder()
+                .workers(WORKERS)
+                .task_timeout(Duration::from_secs(60)),
         )?,
     ];
     let rt = runtime()?;
@@ -188,8 +215,9 @@ pub fn floods() -> Result<Vec<Figure>> {
             |index| inputs.start + index * FLOOD / 4..inputs.start + (index + 1) * FLOOD / 4;
         let parts = thread::scope(|scope| {
             let (rt, threads) = (&rt, (0..4).map(quarter));
-            let threads: Vec<_> =
-                threads.map(|inputs| scope.spawn(move || flood(rt, inputs))).collect();
+            let threads: Vec<_> = threads
+                .map(|inputs| scope.spawn(move || flood(rt, inputs)))
+                .collect();
             threads
                 .into_iter()
                 .map(|thread| thread.join().expect("no panic"))
@@ -210,9 +238,13 @@ pub fn floods() -> Result<Vec<Figure>> {
             answers
         })
     })?);
-    figures.push(rate(".from_task", &|inputs| rt.get(&flood_in_task::remote(&rt, inputs)))?);
+    figures.push(rate(".from_task", &|inputs| {
+        rt.get(&flood_in_task::remote(&rt, inputs))
+    })?);
     let flooder = FlooderHandle::new(&rt);
-    figures.push(rate(".from_actor", &|inputs| rt.get(&flooder.flood(&rt, inputs)))?);
+    figures.push(rate(".from_actor", &|inputs| {
+        rt.get(&flooder.flood(&rt, inputs))
+    })?);
     Ok(figures)
 }
 

@@ -44,7 +44,10 @@ pub fn increment_all(client: &Client, inputs: Range<i64>) -> Vec<ObjectRef<i64>>
 /// Has one task add up `refs`, which must stand for 1, 2, 3..
 pub fn gather(client: &Client, refs: &[ObjectRef<i64>]) -> Result<()> {
     let count = refs.len() as i64;
-    assert_eq!(client.get(&total::remote(client, refs))?, count * (count + 1) / 2);
+    assert_eq!(
+        client.get(&total::remote(client, refs))?,
+        count * (count + 1) / 2
+    );
     Ok(())
 }
 
@@ -69,7 +72,10 @@ pub fn as_completed() -> Result<Vec<Figure>> {
         }
         Ok(answers)
     })?;
-    Ok(vec![Figure::new(in_order[0].value / as_completed[0].value, "×")])
+    Ok(vec![Figure::new(
+        in_order[0].value / as_completed[0].value,
+        "×",
+    )])
 }
 
 pub fn chain() -> Result<Vec<Figure>> {

@@ -18,21 +18,32 @@ pub(crate) fn actor(block: &ItemImpl) -> Result<TokenStream> {
         return Err(Error::new_spanned(&block.generics, text));
     }
     let Some(actor) = Actor::of(block) else {
-        return Err(Error::new_spanned(&block.self_ty, "expected `impl Name`, with no trait"));
+        return Err(Error::new_spanned(
+            &block.self_ty,
+            "expected `impl Name`, with no trait",
+        ));
     };
     let functions = block.items.iter().filter_map(|item| match item {
         ImplItem::Fn(function) => Some(function),
         _ => None,
     });
-    let remote =
-        functions.clone().map(|function| actor.function(function)).collect::<Result<Vec<_>>>()?;
-    if functions.clone().all(|function| function.sig.receiver().is_some()) {
+    let remote = functions
+        .clone()
+        .map(|function| actor.function(function))
+        .collect::<Result<Vec<_>>>()?;
+    if functions
+        .clone()
+        .all(|function| function.sig.receiver().is_some())
+    {
         let text = "an actor needs a constructor: a function here that returns `Self`";
         return Err(Error::new_spanned(actor.declared, text));
     }
 
     let handle = actor.handle();
-    let doc = format!("Calls a remote `{}`. It can be copied, and sent to tasks.", actor.name);
+    let doc = format!(
+        "Calls a remote `{}`. It can be copied, and sent to tasks.",
+        actor.name
+    );
     Ok(quote! {
         #[doc = #doc]
         #[allow(clippy::unsafe_derive_deserialize)]
@@ -65,7 +76,10 @@ impl<'a> Actor<'a> {
         let (None, Type::Path(path)) = (&block.trait_, ungrouped(&block.self_ty)) else {
             return None;
         };
-        Some(Self { declared: &block.self_ty, name: &path.path.segments.last()?.ident })
+        Some(Self {
+            declared: &block.self_ty,
+            name: &path.path.segments.last()?.ident,
+        })
     }
 
     fn handle(&self) -> Ident {
@@ -74,8 +88,9 @@ impl<'a> Actor<'a> {
 
     /// The handle's counterpart of `function`.
     fn function(&self, function: &ImplItemFn) -> Result<TokenStream> {
-        let signature =
-            Signature::parse(&syn::parse2(self.spell_out(function.sig.to_token_stream()))?)?;
+        let signature = Signature::parse(&syn::parse2(
+            self.spell_out(function.sig.to_token_stream()),
+        )?)?;
         let (Signature { name, value, .. }, declared) = (&signature, self.declared);
         let (call, made) = (private("call"), private("value"));
         let table_name = &format!("{}::{}", self.name.unraw(), name.unraw());
@@ -119,7 +134,9 @@ impl<'a> Actor<'a> {
             }
         };
         let is_kept = |attribute: &&syn::Attribute| {
-            ["doc", "cfg"].iter().any(|name| attribute.path().is_ident(name))
+            ["doc", "cfg"]
+                .iter()
+                .any(|name| attribute.path().is_ident(name))
         };
         let (attributes, visibility) = (function.attrs.iter().filter(is_kept), &function.vis);
         Ok(quote!(#(#attributes)* #visibility #remote))

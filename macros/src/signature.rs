@@ -39,7 +39,10 @@ impl Signature {
         });
         let mut typed = typed.peekable();
         let takes_client = typed.next_if(|first| is_client(&first.ty)).is_some();
-        let parameters = typed.enumerate().map(Parameter::parse).collect::<Result<Vec<_>>>()?;
+        let parameters = typed
+            .enumerate()
+            .map(Parameter::parse)
+            .collect::<Result<Vec<_>>>()?;
         if let Some(extra) = parameters.get(MAX_PARAMETERS) {
             let text = "a remote function takes at most 12 parameters; group some in a struct";
             return Err(Error::new_spanned(&extra.value, text));
@@ -59,7 +62,13 @@ impl Signature {
         if !signature.generics.params.is_empty() {
             return Err(Error::new_spanned(&signature.generics, GENERIC));
         }
-        Ok(Self { name: signature.ident.clone(), takes_client, parameters, value, is_fallible })
+        Ok(Self {
+            name: signature.ident.clone(),
+            takes_client,
+            parameters,
+            value,
+            is_fallible,
+        })
     }
 
     pub(crate) fn is_bare(&self) -> bool {
@@ -68,7 +77,9 @@ impl Signature {
 
     /// A type parameter for each argument, which the compiler infers.
     pub(crate) fn markers(&self) -> Vec<Ident> {
-        (0..self.parameters.len()).map(|n| format_ident!("How{n}")).collect()
+        (0..self.parameters.len())
+            .map(|n| format_ident!("How{n}"))
+            .collect()
     }
 
     /// The generics and the parameters of the function that makes the remote call.
@@ -88,18 +99,29 @@ impl Signature {
     /// On the worker, `callee` is called with `receiver` and the arguments, and its value goes to
     /// `finish`.
     pub(crate) fn entry(&self, entry: Entry<'_>) -> TokenStream {
-        let Entry { table_name, callee, receiver, persistence, finish } = entry;
+        let Entry {
+            table_name,
+            callee,
+            receiver,
+            persistence,
+            finish,
+        } = entry;
         let (call, client, value) = (private("call"), private("client"), private("value"));
-        let locals: Vec<_> =
-            (0..self.parameters.len()).map(|n| private(&format!("argument{n}"))).collect();
+        let locals: Vec<_> = (0..self.parameters.len())
+            .map(|n| private(&format!("argument{n}")))
+            .collect();
         let takes = self.parameters.iter().map(Parameter::take);
-        let make_client = self.takes_client.then(|| quote!(let #client = #call.client();));
+        let make_client = self
+            .takes_client
+            .then(|| quote!(let #client = #call.client();));
         let pass_client = self.takes_client.then(|| quote!(&#client,));
         let result = self.unwrapped(quote!(#callee(#receiver #pass_client #(#locals),*)));
 
         let values = self.parameters.iter().map(|parameter| &parameter.value);
         let returned = &self.value;
-        let text = quote!((#(#values),*) -> #returned).to_string().replace(char::is_whitespace, "");
+        let text = quote!((#(#values),*) -> #returned)
+            .to_string()
+            .replace(char::is_whitespace, "");
         let position = quote_spanned!(self.name.span()=> (::core::line!(), ::core::column!()));
         quote! {{
             use ::dista::__private::traits::*;
@@ -185,7 +207,10 @@ pub(crate) struct Entry<'a> {
 impl Parameter {
     fn parse((position, typed): (usize, &syn::PatType)) -> Result<Self> {
         if is_client(&typed.ty) {
-            return Err(Error::new_spanned(&typed.ty, "`&Client` must be the first parameter"));
+            return Err(Error::new_spanned(
+                &typed.ty,
+                "`&Client` must be the first parameter",
+            ));
         }
         refuse_unsendable(&typed.ty, Place::Parameter)?;
         let name = match &*typed.pat {
@@ -202,7 +227,11 @@ impl Parameter {
             let text = "a shared parameter holds an owned type: `Arc<Vec<T>>` or `Arc<String>`";
             return Err(Error::new_spanned(unowned, text));
         }
-        Ok(Self { name, value: shared.unwrap_or(&typed.ty).clone(), is_shared: shared.is_some() })
+        Ok(Self {
+            name,
+            value: shared.unwrap_or(&typed.ty).clone(),
+            is_shared: shared.is_some(),
+        })
     }
 
     fn take(&self) -> TokenStream {
@@ -220,9 +249,15 @@ impl Parameter {
 fn refuse_special(signature: &syn::Signature) -> Result<()> {
     let refuse = |tokens: &dyn ToTokens, text| Err(Error::new_spanned(tokens, text));
     if let Some(keyword) = &signature.asyncness {
-        refuse(keyword, "a remote function cannot be async: it runs on a thread, and may block")
+        refuse(
+            keyword,
+            "a remote function cannot be async: it runs on a thread, and may block",
+        )
     } else if let syn::Safety::Unsafe(keyword) = &signature.safety {
-        refuse(keyword, "a remote function cannot be unsafe: no caller is there to vouch for it")
+        refuse(
+            keyword,
+            "a remote function cannot be unsafe: no caller is there to vouch for it",
+        )
     } else {
         Ok(())
     }

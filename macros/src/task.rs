@@ -8,7 +8,11 @@ use syn::{Error, Ident, ItemFn, Result};
 use crate::signature::{Entry, Signature, private};
 
 pub(crate) fn added_type(function: &ItemFn) -> Option<Ident> {
-    function.sig.receiver().is_none().then(|| function.sig.ident.clone())
+    function
+        .sig
+        .receiver()
+        .is_none()
+        .then(|| function.sig.ident.clone())
 }
 
 /// Adds a struct of the function's name. Functions and structs do not share a namespace, so one
@@ -70,7 +74,10 @@ pub(crate) fn setup(function: &ItemFn) -> Result<TokenStream> {
         ));
     }
     let name = &signature.name;
-    let (text, result) = (name.unraw().to_string(), signature.unwrapped(quote!(#name())));
+    let (text, result) = (
+        name.unraw().to_string(),
+        signature.unwrapped(quote!(#name())),
+    );
     let run = quote_spanned!(name.span()=> || ::core::result::Result::Ok(#result));
     Ok(quote! {
         #[allow(unused_imports, clippy::all, clippy::pedantic)]

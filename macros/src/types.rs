@@ -35,7 +35,9 @@ pub(crate) fn refuse_unsendable(declared: &Type, place: Place) -> Result<()> {
              `Vec<T>` a `Vec`, slice or array of refs"
         }
         (other, _) => {
-            return children(other).into_iter().try_for_each(|part| refuse_unsendable(part, place));
+            return children(other)
+                .into_iter()
+                .try_for_each(|part| refuse_unsendable(part, place));
         }
     };
     Err(Error::new_spanned(declared, text))
@@ -56,10 +58,13 @@ fn type_arguments(path: &Path) -> impl Iterator<Item = &Type> {
         PathArguments::AngleBracketed(arguments) => Some(&arguments.args),
         _ => None,
     });
-    arguments.into_iter().flatten().filter_map(|argument| match argument {
-        GenericArgument::Type(argument) => Some(argument),
-        _ => None,
-    })
+    arguments
+        .into_iter()
+        .flatten()
+        .filter_map(|argument| match argument {
+            GenericArgument::Type(argument) => Some(argument),
+            _ => None,
+        })
 }
 
 /// A type that came through `macro_rules!` is in an invisible group.
@@ -81,6 +86,8 @@ pub(crate) fn is_slice_or_str(declared: &Type) -> bool {
 
 /// If `declared` is a path that ends in `name`: its first type argument, if it has one.
 pub(crate) fn named<'a>(declared: &'a Type, name: &str) -> Option<Option<&'a Type>> {
-    let Type::Path(path) = ungrouped(declared) else { return None };
+    let Type::Path(path) = ungrouped(declared) else {
+        return None;
+    };
     (path.path.segments.last()?.ident == name).then(|| type_arguments(&path.path).next())
 }

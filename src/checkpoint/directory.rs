@@ -24,10 +24,21 @@ impl Directory {
     }
 
     fn create(&self) -> io::Result<()> {
-        let missing = self.0.ancestors().take_while(|folder| !folder.exists()).count();
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        let missing = self
+            .0
+            .ancestors()
+            .take_while(|folder| !folder.exists())
+            .count();
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0)?;
         // A new folder survives a power cut only once its parent is synced.
-        self.0.ancestors().skip(1).take(missing).try_for_each(sync_folder)
+        self.0
+            .ancestors()
+            .skip(1)
+            .take(missing)
+            .try_for_each(sync_folder)
     }
 
     fn temporary(&self, name: &str) -> PathBuf {
@@ -45,7 +56,11 @@ impl Storage for Directory {
         let temporary = self.temporary(name);
         // Reusing a file would keep its mode, or follow a link that it had been replaced with.
         remove(&temporary)?;
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&temporary)?;
         (parts.iter().try_for_each(|part| file.write_all(part)))
             .and_then(|()| file.sync_all())
             .and_then(|()| fs::rename(&temporary, self.0.join(name)))
@@ -73,7 +88,13 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
 }
 
 fn forgive(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
+    result.or_else(|error| {
+        if error.kind() == kind {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 #[cfg(test)]
@@ -90,7 +111,10 @@ mod tests {
     }
 
     fn files(folder: &Path) -> Vec<std::ffi::OsString> {
-        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name()).collect()
+        fs::read_dir(folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name())
+            .collect()
     }
 
     #[test]
@@ -116,7 +140,10 @@ mod tests {
         let checkpoints = open(folder.path());
         let tear = || fs::write(folder.path().join(format!("{NAME}.tmp")), "DISTA").unwrap();
         tear();
-        assert_eq!(checkpoints.read(&LABEL).unwrap_err().kind(), crate::ErrorKind::Io);
+        assert_eq!(
+            checkpoints.read(&LABEL).unwrap_err().kind(),
+            crate::ErrorKind::Io
+        );
         checkpoints.write(&LABEL, b"state").unwrap();
         tear();
         assert_eq!(checkpoints.read(&LABEL).unwrap(), b"state");
@@ -138,9 +165,15 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let checkpoints = open(folder.path());
         checkpoints.write(&LABEL, b"state").unwrap();
-        let error = checkpoints.read(&Label { calls: 12, ..LABEL }).unwrap_err().to_string();
+        let error = checkpoints
+            .read(&Label { calls: 12, ..LABEL })
+            .unwrap_err()
+            .to_string();
         let file = folder.path().join(NAME);
-        let start = format!("cannot use checkpoint {}: it is {LABEL}, not ", file.display());
+        let start = format!(
+            "cannot use checkpoint {}: it is {LABEL}, not ",
+            file.display()
+        );
         assert!(error.starts_with(&start), "{error}");
     }
 }

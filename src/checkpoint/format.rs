@@ -35,7 +35,10 @@ impl Display for Refusal {
         match self {
             Self::NotACheckpoint => f.write_str("it is not a dista checkpoint"),
             Self::Version(version) => {
-                write!(f, "it has format version {version}, and this dista reads only {VERSION}")
+                write!(
+                    f,
+                    "it has format version {version}, and this dista reads only {VERSION}"
+                )
             }
             Self::Truncated => f.write_str("it is truncated"),
             Self::Damaged => f.write_str("it is damaged: the checksum does not match"),
@@ -46,11 +49,25 @@ impl Display for Refusal {
 
 /// What goes before and after `state`, which may be too large to copy.
 pub(super) fn wrap(label: &Label, state: &[u8]) -> (Vec<u8>, [u8; CHECKSUM_BYTES]) {
-    let Label { actor, serial, type_name, calls } = *label;
-    let numbers = [VERSION, actor, serial, calls, type_name.len() as u64, state.len() as u64];
+    let Label {
+        actor,
+        serial,
+        type_name,
+        calls,
+    } = *label;
+    let numbers = [
+        VERSION,
+        actor,
+        serial,
+        calls,
+        type_name.len() as u64,
+        state.len() as u64,
+    ];
     let numbers = numbers.map(u64::to_le_bytes);
     let header = [&MAGIC, numbers.as_flattened(), type_name.as_bytes()].concat();
-    let checksum = Sha256::new_with_prefix(&header).chain_update(state).finalize();
+    let checksum = Sha256::new_with_prefix(&header)
+        .chain_update(state)
+        .finalize();
     (header, checksum.into())
 }
 
@@ -72,9 +89,17 @@ pub(super) fn unwrap(wanted: &Label, mut file: Vec<u8>) -> Result<Vec<u8>, Refus
     if !unread.0.is_empty() || Sha256::digest(&file[..end]).as_slice() != checksum {
         return Err(Refusal::Damaged);
     }
-    let found = Label { actor, serial, type_name: &String::from_utf8_lossy(type_name), calls };
+    let found = Label {
+        actor,
+        serial,
+        type_name: &String::from_utf8_lossy(type_name),
+        calls,
+    };
     if found != *wanted {
-        return Err(Refusal::Foreign { found: found.to_string(), wanted: wanted.to_string() });
+        return Err(Refusal::Foreign {
+            found: found.to_string(),
+            wanted: wanted.to_string(),
+        });
     }
     let start = end - state.len();
     file.truncate(end);
@@ -91,7 +116,9 @@ impl<'a> Unread<'a> {
     }
 
     fn number(&mut self) -> Result<u64, Refusal> {
-        Ok(u64::from_le_bytes(self.bytes(8)?.try_into().expect("eight bytes were taken")))
+        Ok(u64::from_le_bytes(
+            self.bytes(8)?.try_into().expect("eight bytes were taken"),
+        ))
     }
 }
 
@@ -114,7 +141,10 @@ mod tests {
     #[test]
     fn a_cut_anywhere_is_noticed() {
         for length in 0..VERSION_1.len() {
-            assert_eq!(unwrap(&LABEL, VERSION_1[..length].into()), Err(Refusal::Truncated));
+            assert_eq!(
+                unwrap(&LABEL, VERSION_1[..length].into()),
+                Err(Refusal::Truncated)
+            );
         }
     }
 
@@ -129,13 +159,19 @@ mod tests {
                 unexpected => panic!("{unexpected:?}"),
             }
         }
-        assert_eq!(unwrap(&LABEL, [VERSION_1, b"\n"].concat()), Err(Refusal::Damaged));
+        assert_eq!(
+            unwrap(&LABEL, [VERSION_1, b"\n"].concat()),
+            Err(Refusal::Damaged)
+        );
     }
 
     #[test]
     fn a_newer_version_is_named_whatever_follows_it() {
         let refusal = unwrap(&LABEL, [MAGIC, 2u64.to_le_bytes()].concat()).unwrap_err();
-        assert_eq!(refusal.to_string(), "it has format version 2, and this dista reads only 1");
+        assert_eq!(
+            refusal.to_string(),
+            "it has format version 2, and this dista reads only 1"
+        );
     }
 
     #[test]
@@ -143,7 +179,10 @@ mod tests {
         for wanted in [
             Label { actor: 8, ..LABEL },
             Label { serial: 3, ..LABEL },
-            Label { type_name: "app::Model", ..LABEL },
+            Label {
+                type_name: "app::Model",
+                ..LABEL
+            },
             Label { calls: 12, ..LABEL },
         ] {
             let refusal = unwrap(&wanted, VERSION_1.into()).unwrap_err();

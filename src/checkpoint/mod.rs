@@ -28,8 +28,16 @@ pub(crate) struct Label<'a> {
 
 impl Display for Label<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { actor, serial, type_name, calls } = self;
-        write!(f, "checkpoint {serial} of actor {actor} ({type_name}) at call {calls}")
+        let Self {
+            actor,
+            serial,
+            type_name,
+            calls,
+        } = self;
+        write!(
+            f,
+            "checkpoint {serial} of actor {actor} ({type_name}) at call {calls}"
+        )
     }
 }
 
@@ -54,7 +62,9 @@ impl Checkpoints {
     /// Checks `uri` and the settings that go with it. Creates nothing and uses no network.
     pub(crate) fn open(uri: &str) -> Result<Self> {
         // A mistyped URI may hold a password, so it is not repeated.
-        storage(uri).map(Self).map_err(|why| Error::config(format!("DISTA_CHECKPOINT_URI: {why}")))
+        storage(uri)
+            .map(Self)
+            .map_err(|why| Error::config(format!("DISTA_CHECKPOINT_URI: {why}")))
     }
 
     pub(crate) fn write(&self, label: &Label, state: &[u8]) -> Result<()> {
@@ -68,26 +78,38 @@ impl Checkpoints {
                 }
                 _ => "",
             };
-            self.error(ErrorKind::Io, "write", &name, format_args!("{cause}{remedy}"))
+            self.error(
+                ErrorKind::Io,
+                "write",
+                &name,
+                format_args!("{cause}{remedy}"),
+            )
         })
     }
 
     /// The state that was written with this very label.
     pub(crate) fn read(&self, label: &Label) -> Result<Vec<u8>> {
         let name = file_name(label.actor, label.serial);
-        let file =
-            self.0.get(&name).map_err(|why| self.error(ErrorKind::Io, "read", &name, why))?;
+        let file = self
+            .0
+            .get(&name)
+            .map_err(|why| self.error(ErrorKind::Io, "read", &name, why))?;
         format::unwrap(label, file).map_err(|why| self.error(ErrorKind::Codec, "use", &name, why))
     }
 
     /// Removes a checkpoint, or what an interrupted write left of it, if there is either.
     pub(crate) fn delete(&self, actor: u64, serial: u64) -> Result<()> {
         let name = file_name(actor, serial);
-        self.0.delete(&name).map_err(|cause| self.error(ErrorKind::Io, "delete", &name, cause))
+        self.0
+            .delete(&name)
+            .map_err(|cause| self.error(ErrorKind::Io, "delete", &name, cause))
     }
 
     fn error(&self, kind: ErrorKind, verb: &str, name: &str, cause: impl Display) -> Error {
-        Error::new(kind, format!("cannot {verb} checkpoint {}: {cause}", self.0.locate(name)))
+        Error::new(
+            kind,
+            format!("cannot {verb} checkpoint {}: {cause}", self.0.locate(name)),
+        )
     }
 }
 
@@ -97,11 +119,18 @@ fn file_name(actor: u64, serial: u64) -> String {
 
 fn storage(uri: &str) -> Result<Box<dyn Storage>, String> {
     let (scheme, rest) = uri.split_once(':').unwrap_or_default();
-    match (scheme.to_ascii_lowercase().as_str(), rest.strip_prefix("//")) {
+    match (
+        scheme.to_ascii_lowercase().as_str(),
+        rest.strip_prefix("//"),
+    ) {
         #[cfg(feature = "s3")]
         ("s3", Some(place)) => {
             let environment = |name: &str| std::env::var(name).ok();
-            Ok(Box::new(s3::S3::open(place, &environment, s3::Patience::USUAL)?))
+            Ok(Box::new(s3::S3::open(
+                place,
+                &environment,
+                s3::Patience::USUAL,
+            )?))
         }
         #[cfg(not(feature = "s3"))]
         ("s3", Some(_)) => Err("s3:// needs dista's cargo feature `s3`".into()),
@@ -117,7 +146,12 @@ fn storage(uri: &str) -> Result<Box<dyn Storage>, String> {
 }
 
 #[cfg(test)]
-const LABEL: Label = Label { actor: 7, serial: 2, type_name: "app::Counter", calls: 11 };
+const LABEL: Label = Label {
+    actor: 7,
+    serial: 2,
+    type_name: "app::Counter",
+    calls: 11,
+};
 
 #[cfg(test)]
 mod tests {
@@ -129,17 +163,32 @@ mod tests {
             assert_eq!(storage(uri).unwrap().locate("c"), "/a/b/c");
         }
         let relative = std::env::current_dir().unwrap().join("at-12:30/c");
-        assert_eq!(storage("at-12:30").unwrap().locate("c"), relative.to_str().unwrap());
+        assert_eq!(
+            storage("at-12:30").unwrap().locate("c"),
+            relative.to_str().unwrap()
+        );
     }
 
     #[test]
     fn a_bad_uri_names_the_variable_and_is_not_repeated() {
         let a_file = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
         let with_password = "s3://me:hunter2@b";
-        for uri in ["", "~/b", "gs://b", "file://here", "s3:/b", "s3://", with_password, a_file] {
+        for uri in [
+            "",
+            "~/b",
+            "gs://b",
+            "file://here",
+            "s3:/b",
+            "s3://",
+            with_password,
+            a_file,
+        ] {
             let error = Checkpoints::open(uri).err().expect(uri);
             assert_eq!(error.kind(), ErrorKind::Config);
-            assert!(error.to_string().starts_with("DISTA_CHECKPOINT_URI: "), "{error}");
+            assert!(
+                error.to_string().starts_with("DISTA_CHECKPOINT_URI: "),
+                "{error}"
+            );
             assert!(!error.to_string().contains("hunter2"), "{error}");
         }
     }
@@ -147,13 +196,24 @@ mod tests {
     #[test]
     fn a_folder_that_cannot_be_written_names_the_variable() {
         // Not even root can make a folder here.
-        let error = Checkpoints::open("/sys/dista").unwrap().write(&LABEL, b"").unwrap_err();
-        assert!(error.to_string().contains("set DISTA_CHECKPOINT_URI"), "{error}");
+        let error = Checkpoints::open("/sys/dista")
+            .unwrap()
+            .write(&LABEL, b"")
+            .unwrap_err();
+        assert!(
+            error.to_string().contains("set DISTA_CHECKPOINT_URI"),
+            "{error}"
+        );
     }
 
     #[test]
     #[cfg(not(feature = "s3"))]
     fn s3_names_its_feature() {
-        assert!(storage("s3://bucket").err().unwrap().contains("feature `s3`"));
+        assert!(
+            storage("s3://bucket")
+                .err()
+                .unwrap()
+                .contains("feature `s3`")
+        );
     }
 }

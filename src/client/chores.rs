@@ -20,12 +20,19 @@ pub(crate) struct Chores {
 
 impl Chores {
     pub(super) fn new() -> Self {
-        Self { queue: unbounded(), threads: AtomicUsize::new(0), unfinished: Arc::default() }
+        Self {
+            queue: unbounded(),
+            threads: AtomicUsize::new(0),
+            unfinished: Arc::default(),
+        }
     }
 
     pub(crate) fn run(&self, chore: impl FnOnce() + Send + 'static) {
         let wanted = MAX_THREADS.min(self.unfinished.fetch_add(1, SeqCst) + 1);
-        self.queue.0.send(Box::new(chore)).expect("we keep a receiver");
+        self.queue
+            .0
+            .send(Box::new(chore))
+            .expect("we keep a receiver");
         let grow = |threads| (threads < wanted).then_some(threads + 1);
         if self.threads.try_update(SeqCst, SeqCst, grow).is_ok() {
             let (chores, unfinished) = (self.queue.1.clone(), Arc::clone(&self.unfinished));

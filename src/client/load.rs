@@ -31,7 +31,9 @@ impl Session {
 
     /// Whether `load` would need no other process.
     pub(crate) fn has_at_hand(&self, values: &[(Id, Value)]) -> bool {
-        values.iter().all(|(id, value)| value.stored().is_none() || self.exchange.has(*id))
+        values
+            .iter()
+            .all(|(id, value)| value.stored().is_none() || self.exchange.has(*id))
     }
 
     /// The bytes of each value, in order. A failed fetch is referred to the head, which knows
@@ -44,13 +46,19 @@ impl Session {
                 Value::Inline(bytes) => return Some(Ok(Encoded::Inline(bytes))),
                 Value::Stored(stored) => stored,
             };
-            let found = self.exchange.at_hand(id).map(|bytes| bytes.map(Encoded::Shared));
+            let found = self
+                .exchange
+                .at_hand(id)
+                .map(|bytes| bytes.map(Encoded::Shared));
             if found.is_none() {
                 let holder = stored.holder;
                 // Each process takes the holders in an order of its own, so none is mobbed.
                 let key = (attempt, holder.origin.0 ^ self.exchange.origin().0);
-                let fetch =
-                    fetches.entry(key).or_insert(Fetch { holder, positions: vec![], ids: vec![] });
+                let fetch = fetches.entry(key).or_insert(Fetch {
+                    holder,
+                    positions: vec![],
+                    ids: vec![],
+                });
                 fetch.positions.push(position);
                 fetch.ids.push(id);
             }
@@ -59,10 +67,20 @@ impl Session {
         for (position, (id, value)) in values.into_iter().enumerate() {
             loaded.push(route(&mut fetches, position, id, value, 1));
         }
-        while let Some(((attempt, _), Fetch { holder, positions, ids })) = fetches.pop_first() {
+        while let Some((
+            (attempt, _),
+            Fetch {
+                holder,
+                positions,
+                ids,
+            },
+        )) = fetches.pop_first()
+        {
             let mut failed = Vec::new();
-            for ((position, &id), bytes) in
-                positions.into_iter().zip(&ids).zip(self.exchange.fetch(&holder, &ids, keep))
+            for ((position, &id), bytes) in positions
+                .into_iter()
+                .zip(&ids)
+                .zip(self.exchange.fetch(&holder, &ids, keep))
             {
                 if bytes.is_err() {
                     failed.push((position, id));
@@ -71,7 +89,9 @@ impl Session {
             }
             for ((position, id), now) in failed.iter().copied().zip(self.locate(&holder, &failed)) {
                 let has_stayed = |value: &Value| {
-                    value.stored().is_some_and(|now| now.holder.origin == holder.origin)
+                    value
+                        .stored()
+                        .is_some_and(|now| now.holder.origin == holder.origin)
                 };
                 match now {
                     Err(error) => loaded[position] = Some(Err(error)),
@@ -83,7 +103,10 @@ impl Session {
                 }
             }
         }
-        loaded.into_iter().map(|bytes| bytes.expect("every fetch was run")).collect()
+        loaded
+            .into_iter()
+            .map(|bytes| bytes.expect("every fetch was run"))
+            .collect()
     }
 
     fn locate(&self, holder: &Contact, failed: &[(usize, Id)]) -> Vec<Result<Value>> {
@@ -94,6 +117,9 @@ impl Session {
             holder: holder.origin,
             ids: failed.iter().map(|&(_, id)| id).collect(),
         };
-        self.ask(query).map_or_else(|error| vec![Err(error); failed.len()], Answer::into_locations)
+        self.ask(query).map_or_else(
+            |error| vec![Err(error); failed.len()],
+            Answer::into_locations,
+        )
     }
 }

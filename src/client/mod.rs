@@ -63,7 +63,14 @@ impl Client {
         options: Options,
         parent: Option<Parent>,
     ) -> Self {
-        Self { session, ids, options, checkpoint_every: None, parent, scope: None }
+        Self {
+            session,
+            ids,
+            options,
+            checkpoint_every: None,
+            parent,
+            scope: None,
+        }
     }
 
     pub(crate) fn session(&self) -> &Session {
@@ -76,7 +83,10 @@ impl Client {
         let encoded = codec::encode::<T>(|sink| value.write(sink));
         let prepared = encoded.and_then(|sink| self.session.exchange.prepare(&sink));
         let id = self.ids.take(1);
-        self.register(id, prepared.map(|value| self.session.exchange.publish(id, value)));
+        self.register(
+            id,
+            prepared.map(|value| self.session.exchange.publish(id, value)),
+        );
         ObjectRef::new(&self.session, id)
     }
 
@@ -86,9 +96,15 @@ impl Client {
         let must_outlive_us = is_actors && matches!(outcome, Ok(Value::Stored(_)));
         self.session.table().insert_settled(id, outcome.clone());
         let parent = self.parent.map(|parent| parent.call);
-        self.session.uplink.send_soon(&ToHead::Put { id, outcome, parent });
+        self.session.uplink.send_soon(&ToHead::Put {
+            id,
+            outcome,
+            parent,
+        });
         if must_outlive_us && let Err(cause) = self.session.ask(Query::Entrust(id)) {
-            warn(format_args!("dista worker: an actor's value would be lost with me: {cause}"));
+            warn(format_args!(
+                "dista worker: an actor's value would be lost with me: {cause}"
+            ));
         }
     }
 
@@ -113,7 +129,9 @@ impl Client {
 
     /// Waits for a result, and says where it is: `None` if it is small, and so is already here.
     pub fn location<T>(&self, result: &ObjectRef<T>) -> Result<Option<Location>> {
-        let Value::Stored(stored) = self.outcome(result, None)? else { return Ok(None) };
+        let Value::Stored(stored) = self.outcome(result, None)? else {
+            return Ok(None);
+        };
         let (pid, descriptor) = stored.file;
         Ok(Some(Location {
             address: stored.holder.address.unwrap_or_else(|| "driver".into()),
@@ -133,15 +151,26 @@ impl Client {
 
     /// Writes this driver's finished calls as a Chrome trace, for Perfetto. Returns their number.
     pub fn timeline(&self, path: impl AsRef<Path>) -> Result<usize> {
-        let driver = self.parent.map_or(self.ids.origin(), |parent| parent.driver);
-        let timeline = self.session.ask(Query::Timeline(Some(driver)))?.into_timeline();
+        let driver = self
+            .parent
+            .map_or(self.ids.origin(), |parent| parent.driver);
+        let timeline = self
+            .session
+            .ask(Query::Timeline(Some(driver)))?
+            .into_timeline();
         crate::trace::write(&timeline, path.as_ref())
     }
 
     /// A client whose calls run again up to `retries` times if their worker dies.
     #[must_use]
     pub fn with_retries(&self, retries: u32) -> Self {
-        Self { options: Options { retries, ..self.options }, ..self.clone() }
+        Self {
+            options: Options {
+                retries,
+                ..self.options
+            },
+            ..self.clone()
+        }
     }
 
     /// A client whose calls fail with `TimedOut` once they have run for `limit`.
@@ -156,12 +185,17 @@ impl Client {
     /// only when their log is full.
     #[must_use]
     pub fn with_checkpoint_every(&self, calls: u64) -> Self {
-        Self { checkpoint_every: NonZeroU64::new(calls), ..self.clone() }
+        Self {
+            checkpoint_every: NonZeroU64::new(calls),
+            ..self.clone()
+        }
     }
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").field("options", &self.options).finish_non_exhaustive()
+        f.debug_struct("Client")
+            .field("options", &self.options)
+            .finish_non_exhaustive()
     }
 }

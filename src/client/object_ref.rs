@@ -30,13 +30,19 @@ impl<T> ObjectRef<T> {
     where
         T: Data<How>,
     {
-        Self { claim: Claim::new(session, id).into(), decode: codec::decode }
+        Self {
+            claim: Claim::new(session, id).into(),
+            decode: codec::decode,
+        }
     }
 }
 
 impl Claim {
     pub(super) fn new(session: &Arc<Session>, id: Id) -> Self {
-        Self { session: Arc::clone(session), id }
+        Self {
+            session: Arc::clone(session),
+            id,
+        }
     }
 
     pub(super) fn id(&self) -> Id {
@@ -48,7 +54,10 @@ impl Claim {
     pub(super) fn id_in(&self, session: &Session) -> Result<Id> {
         match std::ptr::eq(&*self.session, session) {
             true => Ok(self.id),
-            false => Err(Error::config(format!("result {} belongs to another runtime", self.id))),
+            false => Err(Error::config(format!(
+                "result {} belongs to another runtime",
+                self.id
+            ))),
         }
     }
 
@@ -73,7 +82,10 @@ impl Drop for Claim {
 
 impl<T> Clone for ObjectRef<T> {
     fn clone(&self) -> Self {
-        Self { claim: Arc::clone(&self.claim), decode: self.decode }
+        Self {
+            claim: Arc::clone(&self.claim),
+            decode: self.decode,
+        }
     }
 }
 

@@ -45,7 +45,9 @@ impl Drop for Guard<'_> {
             .drain(..)
             .rev()
             .for_each(|id| uplink.send_soon(&ToHead::Cancel(id)));
-        lock(&self.scope.actors).drain(..).for_each(|actor| self.outer.kill(actor));
+        lock(&self.scope.actors)
+            .drain(..)
+            .for_each(|actor| self.outer.kill(actor));
         uplink.flush();
     }
 }
@@ -54,7 +56,13 @@ impl Client {
     /// Runs `work`, then cancels the unfinished calls and kills the actors that were made through
     /// the client it was given. Results that have finished stay usable.
     pub fn scope<R>(&self, work: impl FnOnce(&Self) -> R) -> R {
-        let guard = Guard { outer: self, scope: Arc::default() };
-        work(&Self { scope: Some(Arc::clone(&guard.scope)), ..self.clone() })
+        let guard = Guard {
+            outer: self,
+            scope: Arc::default(),
+        };
+        work(&Self {
+            scope: Some(Arc::clone(&guard.scope)),
+            ..self.clone()
+        })
     }
 }

@@ -43,7 +43,10 @@ pub(crate) struct IdSource {
 
 impl IdSource {
     pub(crate) fn new(origin: Origin, next: u64) -> Arc<Self> {
-        Arc::new(Self { origin, next: next.into() })
+        Arc::new(Self {
+            origin,
+            next: next.into(),
+        })
     }
 
     pub(crate) fn origin(&self) -> Origin {
@@ -53,7 +56,10 @@ impl IdSource {
     /// The first of `count` new ids.
     #[inline]
     pub(super) fn take(&self, count: u32) -> Id {
-        Id { origin: self.origin, serial: self.next.fetch_add(count.into(), Relaxed) }
+        Id {
+            origin: self.origin,
+            serial: self.next.fetch_add(count.into(), Relaxed),
+        }
     }
 }
 
@@ -112,7 +118,10 @@ impl Session {
 
     /// Ends a driver's session. Whatever is still pending fails.
     pub(crate) fn shut_down(&self) {
-        self.table().end(Error::new(ErrorKind::HeadLost, "the runtime has been shut down"));
+        self.table().end(Error::new(
+            ErrorKind::HeadLost,
+            "the runtime has been shut down",
+        ));
         self.uplink.close(self, "");
     }
 
@@ -127,7 +136,9 @@ impl Session {
             HolderOrder::Adopt(values) => {
                 let session = self.this.upgrade().expect("we are alive");
                 self.chores.run(move || {
-                    session.uplink.send(HolderReport::Adopted(session.exchange.adopt(&values)));
+                    session
+                        .uplink
+                        .send(HolderReport::Adopted(session.exchange.adopt(&values)));
                 });
             }
             HolderOrder::Probe => self.uplink.send(HolderReport::Alive),
@@ -144,7 +155,9 @@ impl Handler for Session {
         let mut table = None;
         for message in messages.drain(..) {
             if let FromHead::Settled(id, outcome) = message {
-                table.get_or_insert_with(|| self.table()).settle(id, outcome);
+                table
+                    .get_or_insert_with(|| self.table())
+                    .settle(id, outcome);
                 continue;
             }
             table = None;

@@ -69,7 +69,8 @@ impl<'a> Submission<'a> {
         let session = &self.client.session;
         let prepared = session.exchange.prepare_stored(value)?;
         let id = self.client.ids.take(1);
-        self.client.register(id, Ok(session.exchange.publish(id, prepared)));
+        self.client
+            .register(id, Ok(session.exchange.publish(id, prepared)));
         self.stored.push(Claim::new(session, id));
         self.stored_bytes += value.len() as u64;
         self.inputs.push(id);
@@ -122,8 +123,9 @@ impl<'a> Submission<'a> {
     /// Calls a constructor.
     pub fn actor(self) -> ActorId {
         let client = self.client;
-        let constructor =
-            self.send(Target::Constructor { checkpoint_every: client.checkpoint_every });
+        let constructor = self.send(Target::Constructor {
+            checkpoint_every: client.checkpoint_every,
+        });
         drop(Claim::new(&client.session, constructor));
         let actor = ActorId(Origin::of_actor(constructor));
         if let Some(scope) = &client.scope {
@@ -144,8 +146,21 @@ impl<'a> Submission<'a> {
     }
 
     fn send(self, target: Target) -> Id {
-        let Self { client, function, arguments, mut inputs, stored_bytes, error, .. } = self;
-        let Client { session, options, parent, .. } = client;
+        let Self {
+            client,
+            function,
+            arguments,
+            mut inputs,
+            stored_bytes,
+            error,
+            ..
+        } = self;
+        let Client {
+            session,
+            options,
+            parent,
+            ..
+        } = client;
         // A call that cannot be sent goes with its error as its input, and fails like any other.
         let _failed = error.map(|error| {
             let id = client.ids.take(1);
@@ -158,7 +173,9 @@ impl<'a> Submission<'a> {
         let charge = match (target, parent) {
             (Target::Task(_) | Target::Method(_), None) => {
                 let inline_bytes = arguments.len() + size_of_val(&inputs[..]);
-                Charge::Call { argument_bytes: inline_bytes as u64 + stored_bytes }
+                Charge::Call {
+                    argument_bytes: inline_bytes as u64 + stored_bytes,
+                }
             }
             _ => Charge::Free,
         };
@@ -166,7 +183,10 @@ impl<'a> Submission<'a> {
         let id = client.ids.take(count);
         if !session.table().try_insert(id, count, charge, None) {
             session.wait_forever(|waker| {
-                session.table().try_insert(id, count, charge, Some(waker)).then_some(())
+                session
+                    .table()
+                    .try_insert(id, count, charge, Some(waker))
+                    .then_some(())
             });
         }
         if let Some(scope) = &client.scope {
@@ -174,10 +194,20 @@ impl<'a> Submission<'a> {
         }
 
         let (arguments, options, parent) = (arguments[..].into(), *options, *parent);
-        let call = Call { id, target, function, arguments, inputs, options, parent };
+        let call = Call {
+            id,
+            target,
+            function,
+            arguments,
+            inputs,
+            options,
+            parent,
+        };
         session
             .uplink
-            .send_batched(&ToHead::Submit(call), |written| written.elapsed() >= WRITE_INTERVAL);
+            .send_batched(&ToHead::Submit(call), |written| {
+                written.elapsed() >= WRITE_INTERVAL
+            });
         id
     }
 }

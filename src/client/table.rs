@@ -23,7 +23,11 @@ pub(super) struct Table {
 
 /// A result is forgotten once it has settled and is not wanted.
 enum Slot {
-    Pending { is_wanted: bool, charge: Charge, watcher: Option<Watcher> },
+    Pending {
+        is_wanted: bool,
+        charge: Charge,
+        watcher: Option<Watcher>,
+    },
     Settled(Result<Value>),
 }
 
@@ -45,9 +49,18 @@ impl Watcher {
     /// What is left of this chain, without the watches that are not open.
     fn retain(self, is_open: impl Fn(Ticket) -> bool) -> Option<Self> {
         let (mut unseen, mut kept) = (Some(self), None);
-        while let Some(Self { watch, position, next }) = unseen {
+        while let Some(Self {
+            watch,
+            position,
+            next,
+        }) = unseen
+        {
             if is_open(watch) {
-                kept = Some(Self { watch, position, next: kept.map(Box::new) });
+                kept = Some(Self {
+                    watch,
+                    position,
+                    next: kept.map(Box::new),
+                });
             }
             unseen = next.map(|next| *next);
         }
@@ -79,8 +92,11 @@ struct Quota {
 impl Quota {
     fn try_add(&mut self, bytes: u64) -> bool {
         let is_oversized = bytes > self.max_bytes;
-        let fits =
-            if is_oversized { !self.has_oversized } else { bytes <= self.max_bytes - self.bytes };
+        let fits = if is_oversized {
+            !self.has_oversized
+        } else {
+            bytes <= self.max_bytes - self.bytes
+        };
         if !fits || self.calls >= self.max_calls {
             return false;
         }
@@ -130,7 +146,8 @@ impl Table {
         waker: Option<&Waker>,
     ) -> bool {
         if let Some(error) = self.ended.clone() {
-            id.parts(count).for_each(|id| self.insert_settled(id, Err(error.clone())));
+            id.parts(count)
+                .for_each(|id| self.insert_settled(id, Err(error.clone())));
             return true;
         }
         if let Charge::Call { argument_bytes } = charge
@@ -143,7 +160,14 @@ impl Table {
         let mut charge = charge;
         for id in id.parts(count) {
             let charge = std::mem::replace(&mut charge, Charge::Free);
-            self.slots.insert(id, Slot::Pending { is_wanted: true, charge, watcher: None });
+            self.slots.insert(
+                id,
+                Slot::Pending {
+                    is_wanted: true,
+                    charge,
+                    watcher: None,
+                },
+            );
         }
         true
     }
@@ -154,20 +178,34 @@ impl Table {
 
     #[inline]
     pub(super) fn settle(&mut self, id: Id, outcome: Option<Result<Value>>) {
-        let Some(slot) = self.slots.get_mut(id) else { return };
+        let Some(slot) = self.slots.get_mut(id) else {
+            return;
+        };
         let outcome = outcome.unwrap_or_else(|| match slot {
             // Nobody will read this, so it need not cost a message.
-            Slot::Pending { is_wanted: false, .. } => Ok(Value::Inline(Default::default())),
+            Slot::Pending {
+                is_wanted: false, ..
+            } => Ok(Value::Inline(Default::default())),
             _ => Err(Error::released(id)),
         });
         let before = std::mem::replace(slot, Slot::Settled(outcome));
-        let Slot::Pending { is_wanted, charge, watcher } = before else { return };
+        let Slot::Pending {
+            is_wanted,
+            charge,
+            watcher,
+        } = before
+        else {
+            return;
+        };
         if !is_wanted {
             self.slots.remove(id);
         }
         if let Charge::Call { argument_bytes } = charge {
             self.quota.remove(argument_bytes);
-            self.quota.blocked.drain(..).for_each(|waker| self.uplink.wake(&waker));
+            self.quota
+                .blocked
+                .drain(..)
+                .for_each(|waker| self.uplink.wake(&waker));
         }
         self.notify(watcher);
     }
@@ -176,9 +214,14 @@ impl Table {
     #[inline]
     pub(super) fn release(&mut self, id: Id) -> bool {
         match self.slots.get_mut(id) {
-            None | Some(Slot::Pending { is_wanted: false, .. }) => return false,
+            None
+            | Some(Slot::Pending {
+                is_wanted: false, ..
+            }) => return false,
             Some(Slot::Settled(_)) => drop(self.slots.remove(id)),
-            Some(Slot::Pending { is_wanted, watcher, .. }) => {
+            Some(Slot::Pending {
+                is_wanted, watcher, ..
+            }) => {
                 *is_wanted = false;
                 let watcher = watcher.take();
                 self.notify(watcher);
@@ -192,7 +235,9 @@ impl Table {
     pub(super) fn outcome(&self, id: Id) -> Option<Result<Value>> {
         match self.slots.get(id) {
             Some(Slot::Settled(outcome)) => Some(outcome.clone()),
-            Some(Slot::Pending { is_wanted: true, .. }) => None,
+            Some(Slot::Pending {
+                is_wanted: true, ..
+            }) => None,
             _ => Some(Err(Error::released(id))),
         }
     }
@@ -210,7 +255,11 @@ impl Table {
     pub(super) fn watch(&mut self, ids: impl Iterator<Item = Id>) -> Ticket {
         let (watch, mut finished) = (self.ticket(), Vec::new());
         for (position, id) in ids.enumerate() {
-            let Some(Slot::Pending { is_wanted: true, watcher, .. }) = self.slots.get_mut(id)
+            let Some(Slot::Pending {
+                is_wanted: true,
+                watcher,
+                ..
+            }) = self.slots.get_mut(id)
             else {
                 finished.push(position);
                 continue;
@@ -223,9 +272,19 @@ impl Table {
                 }
                 next => next,
             };
-            *watcher = Some(Watcher { watch, position, next: next.map(Box::new) });
+            *watcher = Some(Watcher {
+                watch,
+                position,
+                next: next.map(Box::new),
+            });
         }
-        self.watches.insert(watch, Watch { finished, sleeper: None });
+        self.watches.insert(
+            watch,
+            Watch {
+                finished,
+                sleeper: None,
+            },
+        );
         watch
     }
 
@@ -238,7 +297,9 @@ impl Table {
     ) -> Option<Vec<usize>> {
         let watch = self.watches.get_mut(&watch).expect("an open watch");
         let has_enough = watch.finished.len() >= needed;
-        watch.sleeper = waker.filter(|_| !has_enough).map(|waker| (waker.clone(), needed));
+        watch.sleeper = waker
+            .filter(|_| !has_enough)
+            .map(|waker| (waker.clone(), needed));
         has_enough.then(|| std::mem::take(&mut watch.finished))
     }
 
@@ -248,7 +309,12 @@ impl Table {
 
     #[inline]
     fn notify(&mut self, mut watcher: Option<Watcher>) {
-        while let Some(Watcher { watch, position, next }) = watcher {
+        while let Some(Watcher {
+            watch,
+            position,
+            next,
+        }) = watcher
+        {
             if let Some(Watch { finished, sleeper }) = self.watches.get_mut(&watch) {
                 finished.push(position);
                 if let Some((waker, _)) = sleeper.take_if(|(_, needed)| finished.len() >= *needed) {
@@ -261,8 +327,10 @@ impl Table {
 
     pub(super) fn open_question(&mut self) -> Ticket {
         let ticket = self.ticket();
-        let question =
-            self.ended.clone().map_or(Question::Open(None), |why| Question::Answered(Err(why)));
+        let question = self
+            .ended
+            .clone()
+            .map_or(Question::Open(None), |why| Question::Answered(Err(why)));
         self.questions.insert(ticket, question);
         ticket
     }
@@ -280,7 +348,8 @@ impl Table {
         if let Some(Question::Answered(answer)) = self.questions.remove(&ticket) {
             return Some(answer);
         }
-        self.questions.insert(ticket, Question::Open(Some(waker.clone())));
+        self.questions
+            .insert(ticket, Question::Open(Some(waker.clone())));
         None
     }
 
@@ -307,15 +376,23 @@ mod tests {
     fn waits_that_overlap_leave_no_watchers_behind() {
         let (uplink, _head) = Uplink::unattended();
         let mut table = Table::new(uplink, &Config::new(Builder::default()).unwrap());
-        let id = Id { origin: Origin(1), serial: 0 };
+        let id = Id {
+            origin: Origin(1),
+            serial: 0,
+        };
         assert!(table.try_insert(id, 1, Charge::Free, None));
         let mut open = table.watch([id].into_iter());
         for _ in 0..100 {
             let ended = std::mem::replace(&mut open, table.watch([id].into_iter()));
             table.unwatch(ended);
         }
-        let Slot::Pending { watcher, .. } = &table.slots[id] else { panic!("it has settled") };
-        assert_eq!(std::iter::successors(watcher.as_ref(), |it| it.next.as_deref()).count(), 2);
+        let Slot::Pending { watcher, .. } = &table.slots[id] else {
+            panic!("it has settled")
+        };
+        assert_eq!(
+            std::iter::successors(watcher.as_ref(), |it| it.next.as_deref()).count(),
+            2
+        );
         table.settle(id, None);
         assert_eq!(table.take_finished(open, 1, None), Some(vec![0]));
     }

@@ -18,14 +18,19 @@ struct OpenWatch<'a> {
 impl<'a> OpenWatch<'a> {
     /// A ref of another runtime is unknown here, and so counts as finished.
     fn new<T>(client: &'a Client, refs: &[ObjectRef<T>]) -> Self {
-        let ticket = client.session.table().watch(refs.iter().map(|result| result.claim.id()));
+        let ticket = client
+            .session
+            .table()
+            .watch(refs.iter().map(|result| result.claim.id()));
         Self { client, ticket }
     }
 
     /// The positions that have finished since the last call, once there are `needed` of them or
     /// the deadline has passed. A task gives up its slot meanwhile.
     fn take(&self, needed: usize, deadline: Option<Instant>, on: Option<Id>) -> Result<Vec<usize>> {
-        let Client { session, parent, .. } = self.client;
+        let Client {
+            session, parent, ..
+        } = self.client;
         let take = |needed, waker| session.table().take_finished(self.ticket, needed, waker);
         if let Some(finished) = take(needed, None) {
             return Ok(finished);
@@ -44,9 +49,13 @@ impl<'a> OpenWatch<'a> {
     fn block(&self, needed: usize, deadline: Option<Instant>) -> Vec<usize> {
         let session = &self.client.session;
         let finished = session.wait(deadline, |waker| {
-            session.table().take_finished(self.ticket, needed, Some(waker))
+            session
+                .table()
+                .take_finished(self.ticket, needed, Some(waker))
         });
-        finished.or_else(|| session.table().take_finished(self.ticket, 0, None)).unwrap_or_default()
+        finished
+            .or_else(|| session.table().take_finished(self.ticket, 0, None))
+            .unwrap_or_default()
     }
 }
 
@@ -84,7 +93,9 @@ impl Client {
                 value => large.push((result.claim.id(), value)),
             }
         }
-        for (result, encoded) in refs[values.len()..].iter().zip(self.session.load(large, Keep::No))
+        for (result, encoded) in refs[values.len()..]
+            .iter()
+            .zip(self.session.load(large, Keep::No))
         {
             values.push((result.decode)(encoded?.source())?);
         }
@@ -114,8 +125,10 @@ impl Client {
         let (watch, mut finished) = (OpenWatch::new(self, refs), Vec::new().into_iter());
         (0..refs.len()).map(move |_| {
             if finished.len() == 0 {
-                finished =
-                    watch.take(1, None, None).unwrap_or_else(|_| watch.block(1, None)).into_iter();
+                finished = watch
+                    .take(1, None, None)
+                    .unwrap_or_else(|_| watch.block(1, None))
+                    .into_iter();
             }
             let position = finished.next().expect("at least one was needed");
             (position, self.get(&refs[position]))
@@ -130,11 +143,15 @@ impl Client {
         count: usize,
         limit: Option<Duration>,
     ) -> Vec<usize> {
-        let (watch, count, deadline) =
-            (OpenWatch::new(self, refs), count.min(refs.len()), after(limit));
+        let (watch, count, deadline) = (
+            OpenWatch::new(self, refs),
+            count.min(refs.len()),
+            after(limit),
+        );
         // There is no error to return, so past the limit on waiters a task keeps its slot.
-        let mut finished =
-            watch.take(count, deadline, None).unwrap_or_else(|_| watch.block(count, deadline));
+        let mut finished = watch
+            .take(count, deadline, None)
+            .unwrap_or_else(|_| watch.block(count, deadline));
         finished.sort_unstable();
         finished
     }
@@ -152,8 +169,10 @@ impl Client {
         let watch = OpenWatch::new(self, std::slice::from_ref(result));
         watch.take(1, after(limit), limit.is_none().then_some(id))?;
         self.session.table().outcome(id).unwrap_or_else(|| {
-            let text =
-                format!("timed out after {:?} waiting for result {id}", limit.unwrap_or_default());
+            let text = format!(
+                "timed out after {:?} waiting for result {id}",
+                limit.unwrap_or_default()
+            );
             Err(Error::new(ErrorKind::TimedOut, text))
         })
     }

@@ -44,7 +44,9 @@ fn to_ipc(batch: &RecordBatch) -> Result<Vec<Buffer>, ArrowError> {
 
 /// Validates the batch, whoever wrote it, and copies nothing.
 fn from_ipc(mut stream: Buffer) -> Result<RecordBatch, ArrowError> {
-    let batch = StreamDecoder::new().with_require_alignment(true).decode(&mut stream)?;
+    let batch = StreamDecoder::new()
+        .with_require_alignment(true)
+        .decode(&mut stream)?;
     batch.ok_or_else(|| ArrowError::IpcError("the stream holds no batch".into()))
 }
 
@@ -61,7 +63,9 @@ pub(super) fn write(batch: &RecordBatch, sink: &mut Sink<'_>) -> Result<(), Faul
     sink.scalar(&buffers.iter().map(Buffer::len).sum::<usize>());
     let padding = (sink.len() + 1).next_multiple_of(ALIGNMENT) - (sink.len() + 1);
     sink.scalar(&[0u8; ALIGNMENT][..padding]);
-    buffers.into_iter().for_each(|buffer| sink.adopt(Piece(buffer)));
+    buffers
+        .into_iter()
+        .for_each(|buffer| sink.adopt(Piece(buffer)));
     Ok(())
 }
 
@@ -116,7 +120,9 @@ impl Serialize for Field {
 
 impl<'de> Deserialize<'de> for Field {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_newtype_struct(FIELD_MARK, FieldVisitor).map(Self)
+        deserializer
+            .deserialize_newtype_struct(FIELD_MARK, FieldVisitor)
+            .map(Self)
     }
 }
 
@@ -130,7 +136,9 @@ impl<'de> Visitor<'de> for FieldVisitor {
     }
 
     fn visit_unit<E: de::Error>(self) -> Result<RecordBatch, E> {
-        PASSING.take().ok_or_else(|| E::invalid_type(de::Unexpected::Unit, &self))
+        PASSING
+            .take()
+            .ok_or_else(|| E::invalid_type(de::Unexpected::Unit, &self))
     }
 
     fn visit_newtype_struct<D: Deserializer<'de>>(self, from: D) -> Result<RecordBatch, D::Error> {
@@ -164,6 +172,9 @@ pub mod batches {
 
     /// Called by serde.
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<RecordBatch>, D::Error> {
-        Ok(Vec::<Field>::deserialize(from)?.into_iter().map(|field| field.0).collect())
+        Ok(Vec::<Field>::deserialize(from)?
+            .into_iter()
+            .map(|field| field.0)
+            .collect())
     }
 }

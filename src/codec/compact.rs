@@ -74,7 +74,11 @@ fn dictionary(array: &dyn AnyDictionaryArray) -> Result<ArrayRef> {
 fn has_at_most(array: &dyn Array, bytes: usize) -> bool {
     let (mut unseen, mut total) = (vec![array.to_data()], 0);
     while let Some(data) = unseen.pop() {
-        total += data.buffers().iter().map(|buffer| buffer.len()).sum::<usize>();
+        total += data
+            .buffers()
+            .iter()
+            .map(|buffer| buffer.len())
+            .sum::<usize>();
         unseen.extend_from_slice(data.child_data());
     }
     total <= bytes
@@ -86,25 +90,53 @@ fn list_views<O: OffsetSizeTrait>(array: &GenericListViewArray<O>) -> Result<Arr
         return children(array);
     }
     let (field, offsets, sizes, values, nulls) = array.clone().into_parts();
-    let rows = offsets.iter().zip(&sizes).map(|(start, size)| (start.as_usize(), size.as_usize()));
-    let values = column(&pick(&values, rows.flat_map(|(start, size)| start..start + size))?)?;
-    let starts =
-        sizes.iter().scan(O::zero(), |end, &size| Some(std::mem::replace(end, *end + size)));
-    Ok(Arc::new(GenericListViewArray::try_new(field, starts.collect(), sizes, values, nulls)?))
+    let rows = offsets
+        .iter()
+        .zip(&sizes)
+        .map(|(start, size)| (start.as_usize(), size.as_usize()));
+    let values = column(&pick(
+        &values,
+        rows.flat_map(|(start, size)| start..start + size),
+    )?)?;
+    let starts = sizes.iter().scan(O::zero(), |end, &size| {
+        Some(std::mem::replace(end, *end + size))
+    });
+    Ok(Arc::new(GenericListViewArray::try_new(
+        field,
+        starts.collect(),
+        sizes,
+        values,
+        nulls,
+    )?))
 }
 
 fn pick(array: &dyn Array, rows: impl Iterator<Item = usize>) -> Result<ArrayRef> {
-    take(array, &UInt64Array::from(rows.map(|row| row as u64).collect::<Vec<_>>()), None)
+    take(
+        array,
+        &UInt64Array::from(rows.map(|row| row as u64).collect::<Vec<_>>()),
+        None,
+    )
 }
 
 fn children(array: &dyn Array) -> Result<ArrayRef> {
     let data = array.to_data();
-    if !data.child_data().iter().any(|child| may_share(&make_array(child.clone()))) {
+    if !data
+        .child_data()
+        .iter()
+        .any(|child| may_share(&make_array(child.clone())))
+    {
         return Ok(make_array(data));
     }
-    let compacted = data.child_data().iter().map(|child| column(&make_array(child.clone())));
-    let compacted = compacted.map(|child| Ok(child?.to_data())).collect::<Result<_>>()?;
-    Ok(make_array(data.into_builder().child_data(compacted).build()?))
+    let compacted = data
+        .child_data()
+        .iter()
+        .map(|child| column(&make_array(child.clone())));
+    let compacted = compacted
+        .map(|child| Ok(child?.to_data()))
+        .collect::<Result<_>>()?;
+    Ok(make_array(
+        data.into_builder().child_data(compacted).build()?,
+    ))
 }
 
 /// Whether anything inside is of a type that IPC does not cut down to a slice.
@@ -113,6 +145,10 @@ fn may_share(array: &dyn Array) -> bool {
     match array.data_type() {
         Utf8View | BinaryView | Dictionary(..) | ListView(_) | LargeListView(_) | Union(..) => true,
         other if other.is_primitive() => false,
-        _ => array.to_data().child_data().iter().any(|child| may_share(&make_array(child.clone()))),
+        _ => array
+            .to_data()
+            .child_data()
+            .iter()
+            .any(|child| may_share(&make_array(child.clone()))),
     }
 }

@@ -13,7 +13,12 @@ type Names = &'static [&'static str];
 
 #[inline]
 pub(super) fn read<T: DeserializeOwned>(source: &mut Source<'_>) -> Result<T, Fault> {
-    Reader { source, top: StackMark::here(), in_raw_sequence: false }.nested(PhantomData)
+    Reader {
+        source,
+        top: StackMark::here(),
+        in_raw_sequence: false,
+    }
+    .nested(PhantomData)
 }
 
 struct Reader<'s, 'de> {
@@ -40,9 +45,17 @@ impl<'de> Reader<'_, 'de> {
         is_fixed: bool,
         visit: impl FnOnce(&mut Elements<'_, '_, 'de>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut elements = Elements { reader: self, left: len, is_fixed };
+        let mut elements = Elements {
+            reader: self,
+            left: len,
+            is_fixed,
+        };
         let value = visit(&mut elements)?;
-        if elements.left == 0 { Ok(value) } else { Err(other_fields()) }
+        if elements.left == 0 {
+            Ok(value)
+        } else {
+            Err(other_fields())
+        }
     }
 }
 
@@ -96,7 +109,11 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
         deserialize_i64: visit_i64(i64), deserialize_u64: visit_u64(u64)
     }
 
-    undescribed!(deserialize_any, deserialize_identifier, deserialize_ignored_any);
+    undescribed!(
+        deserialize_any,
+        deserialize_identifier,
+        deserialize_ignored_any
+    );
 
     fn is_human_readable(&self) -> bool {
         false
@@ -122,7 +139,11 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
         self.top.check()?;
-        if self.source.scalar()? { visitor.visit_some(self) } else { visitor.visit_none() }
+        if self.source.scalar()? {
+            visitor.visit_some(self)
+        } else {
+            visitor.visit_none()
+        }
     }
 
     fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
@@ -180,7 +201,11 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
         let len = self.source.scalar()?;
         let value = self.elements(len, true, |elements| visitor.visit_seq(elements))?;
         let agrees = FieldNames::from_bytes(self.source.array()?).are_among(len, fields);
-        if agrees { Ok(value) } else { Err(other_fields()) }
+        if agrees {
+            Ok(value)
+        } else {
+            Err(other_fields())
+        }
     }
 
     fn deserialize_enum<V>(self, _: &str, known: Names, visitor: V) -> Result<V::Value, Fault>
@@ -190,7 +215,9 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
         let name = self.source.scalar()?;
         // `#[serde(other)]` would turn any other name into a different variant.
         if !known.contains(&name) {
-            return Err(Fault::new(format!("it writes a variant `{name}` that it does not read")));
+            return Err(Fault::new(format!(
+                "it writes a variant `{name}` that it does not read"
+            )));
         }
         visitor.visit_enum(Variant { reader: self, name })
     }
@@ -212,7 +239,11 @@ impl<'de> de::SeqAccess<'de> for Elements<'_, '_, 'de> {
         S: DeserializeSeed<'de>,
     {
         let Some(left) = self.left.checked_sub(1) else {
-            return if self.is_fixed { Err(other_fields()) } else { Ok(None) };
+            return if self.is_fixed {
+                Err(other_fields())
+            } else {
+                Ok(None)
+            };
         };
         self.left = left;
         self.reader.nested(seed).map(Some)
@@ -255,7 +286,10 @@ impl<'r, 's, 'de> de::EnumAccess<'de> for Variant<'r, 's, 'de> {
     where
         S: DeserializeSeed<'de>,
     {
-        Ok((seed.deserialize(BorrowedStrDeserializer::new(self.name))?, self.reader))
+        Ok((
+            seed.deserialize(BorrowedStrDeserializer::new(self.name))?,
+            self.reader,
+        ))
     }
 }
 

@@ -21,7 +21,9 @@ impl Fault {
     /// For a serde shape that only a self-describing format can carry.
     #[cold]
     pub(super) fn shape(why: impl Display) -> Self {
-        Self::new(format!("{why}; wrap it in `dista::Json`, which carries such shapes"))
+        Self::new(format!(
+            "{why}; wrap it in `dista::Json`, which carries such shapes"
+        ))
     }
 
     pub(crate) fn is_too_deep(&self) -> bool {
@@ -79,14 +81,22 @@ impl FieldNames {
     #[inline]
     pub(super) fn and(self, name: &str) -> Self {
         let mix = |digest: u32, byte: u8| (digest ^ u32::from(byte)).wrapping_mul(0x9e37_79b1);
-        Self(self.0 ^ name.bytes().fold(1, |digest, byte| mix(digest, byte).rotate_left(15)))
+        Self(
+            self.0
+                ^ name
+                    .bytes()
+                    .fold(1, |digest, byte| mix(digest, byte).rotate_left(15)),
+        )
     }
 
     /// Whether these `count` names are all among `known`, which also lists any aliases.
     #[inline]
     pub(super) fn are_among(self, count: usize, known: &[&str]) -> bool {
         if known.len() <= count {
-            return self == known.iter().fold(Self::default(), |names, name| names.and(name));
+            return self
+                == known
+                    .iter()
+                    .fold(Self::default(), |names, name| names.and(name));
         }
         // A digest is the xor of its names' digests, so elimination finds whether some of the
         // known names give this one.

@@ -8,7 +8,10 @@ use super::fault::StackMark;
 type Checked = Result<(), Fault>;
 
 pub(super) fn check<T: Serialize>(value: &T) -> Checked {
-    value.serialize(Checker { top: StackMark::here(), is_in_some: false })
+    value.serialize(Checker {
+        top: StackMark::here(),
+        is_in_some: false,
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -79,7 +82,10 @@ impl ser::Serializer for Checker {
     }
 
     fn serialize_f64(self, number: f64) -> Checked {
-        number.is_finite().then_some(()).ok_or_else(|| Fault::new(format!("JSON has no {number}")))
+        number
+            .is_finite()
+            .then_some(())
+            .ok_or_else(|| Fault::new(format!("JSON has no {number}")))
     }
 
     fn serialize_none(self) -> Checked {

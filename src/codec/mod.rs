@@ -110,7 +110,9 @@ impl<T: Serialize + DeserializeOwned + 'static> Data<BySerde> for T {
     }
 
     fn write_slice<'a>(items: &'a [Self], sink: &mut Sink<'a>) -> Result<(), Fault> {
-        let Some(numbers) = numbers::in_slice(items) else { return ser::write(items, sink) };
+        let Some(numbers) = numbers::in_slice(items) else {
+            return ser::write(items, sink);
+        };
         sink.borrowed_numbers(numbers);
         Ok(())
     }
@@ -138,7 +140,9 @@ impl<T: Data<Beside<How>>, How> Data<Beside<Vec<How>>> for Vec<T> {
     }
 
     fn read(source: &mut Source<'_>) -> Result<Self, Fault> {
-        (0..source.scalar::<usize>()?).map(|_| T::read(source)).collect()
+        (0..source.scalar::<usize>()?)
+            .map(|_| T::read(source))
+            .collect()
     }
 }
 
@@ -150,7 +154,10 @@ impl<T: Data<Beside<How>>, How> Data<Beside<Option<How>>> for Option<T> {
     }
 
     fn read(source: &mut Source<'_>) -> Result<Self, Fault> {
-        source.scalar::<bool>()?.then(|| T::read(source)).transpose()
+        source
+            .scalar::<bool>()?
+            .then(|| T::read(source))
+            .transpose()
     }
 }
 
@@ -168,7 +175,10 @@ pub(crate) fn encode<'a, T>(
 pub(crate) fn decode<T: Data<How>, How>(mut source: Source<'_>) -> Result<T> {
     attempt::<T, _>("decode", || {
         let value = T::read(&mut source)?;
-        source.is_finished().then_some(value).ok_or_else(|| Fault::shape("it left bytes unread"))
+        source
+            .is_finished()
+            .then_some(value)
+            .ok_or_else(|| Fault::shape("it left bytes unread"))
     })
 }
 

@@ -10,7 +10,10 @@ use serde::de::DeserializeSeed;
 
 use super::{Source, pages};
 
-const _: () = assert!(cfg!(target_endian = "little"), "numbers travel as little-endian memory");
+const _: () = assert!(
+    cfg!(target_endian = "little"),
+    "numbers travel as little-endian memory"
+);
 
 /// Runs `$body` once for each number type, which it sees as `$number`.
 macro_rules! for_each_number {
@@ -37,7 +40,10 @@ impl Header {
     }
 
     pub(super) fn unpack(bits: u64) -> Self {
-        Self { len: (bits >> 1) as usize, is_raw: bits & 1 == 1 }
+        Self {
+            len: (bits >> 1) as usize,
+            is_raw: bits & 1 == 1,
+        }
     }
 }
 
@@ -48,7 +54,11 @@ pub(super) struct Numbers<'a> {
 
 impl Numbers<'_> {
     pub(super) fn header(&self) -> u64 {
-        Header { len: self.len, is_raw: true }.pack()
+        Header {
+            len: self.len,
+            is_raw: true,
+        }
+        .pack()
     }
 }
 

@@ -13,7 +13,10 @@ type Written = Result<(), Fault>;
 
 #[inline]
 pub(super) fn write<T: Serialize + ?Sized>(value: &T, sink: &mut Sink<'_>) -> Written {
-    value.serialize(&mut Writer { sink, top: StackMark::here() })
+    value.serialize(&mut Writer {
+        sink,
+        top: StackMark::here(),
+    })
 }
 
 struct Writer<'s, 'a> {
@@ -36,7 +39,11 @@ impl<'s, 'a> Writer<'s, 'a> {
     #[inline]
     fn open<'w>(&'w mut self, header: u64, len: usize) -> Result<Compound<'w, 's, 'a>, Fault> {
         self.sink.scalar(&header);
-        Ok(Compound { writer: self, missing: len, names: FieldNames::default() })
+        Ok(Compound {
+            writer: self,
+            missing: len,
+            names: FieldNames::default(),
+        })
     }
 }
 
@@ -78,7 +85,13 @@ impl<'w, 's, 'a> ser::Serializer for &'w mut Writer<'s, 'a> {
 
     /// As a `Vec<u8>`, because some types write one and read the other.
     fn serialize_bytes(self, bytes: &[u8]) -> Written {
-        self.sink.scalar(&Header { len: bytes.len(), is_raw: true }.pack());
+        self.sink.scalar(
+            &Header {
+                len: bytes.len(),
+                is_raw: true,
+            }
+            .pack(),
+        );
         self.sink.copy(bytes);
         Ok(())
     }
@@ -180,7 +193,9 @@ impl Compound<'_, '_, '_> {
 
     #[inline]
     fn close(self) -> Written {
-        (self.missing == 0).then_some(()).ok_or_else(|| Fault::shape("it misstates its length"))
+        (self.missing == 0)
+            .then_some(())
+            .ok_or_else(|| Fault::shape("it misstates its length"))
     }
 }
 

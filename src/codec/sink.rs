@@ -24,7 +24,13 @@ pub(crate) struct Scratch(Vec<u8>);
 impl Scratch {
     #[inline]
     pub(crate) fn new() -> Self {
-        Self(SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default())
+        Self(
+            SPARE
+                .try_with(|spare| spare.borrow_mut().pop())
+                .ok()
+                .flatten()
+                .unwrap_or_default(),
+        )
     }
 }
 
@@ -92,7 +98,11 @@ pub struct Sink<'a> {
 impl<'a> Sink<'a> {
     #[inline]
     pub(super) fn new() -> Self {
-        Self { copied: Scratch::new(), splices: Vec::new(), spliced_bytes: 0 }
+        Self {
+            copied: Scratch::new(),
+            splices: Vec::new(),
+            spliced_bytes: 0,
+        }
     }
 
     /// Appends a number, a string or a byte slice as postcard writes it.
@@ -139,7 +149,10 @@ impl<'a> Sink<'a> {
     pub(crate) fn pieces(&self) -> impl Iterator<Item = &[u8]> {
         let mut start = 0;
         let spliced = self.splices.iter().flat_map(move |(end, piece)| {
-            [&self.copied[std::mem::replace(&mut start, *end)..*end], (**piece).as_ref()]
+            [
+                &self.copied[std::mem::replace(&mut start, *end)..*end],
+                (**piece).as_ref(),
+            ]
         });
         spliced.chain([&self.copied[self.splices.last().map_or(0, |(end, _)| *end)..]])
     }

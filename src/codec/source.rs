@@ -23,7 +23,10 @@ impl Encoded {
     pub(crate) fn source(&self) -> Source<'_> {
         match self {
             Self::Inline(bytes) => Source::new(bytes),
-            Self::Shared(owner) => Source { owner: Some(owner), ..Source::new((**owner).as_ref()) },
+            Self::Shared(owner) => Source {
+                owner: Some(owner),
+                ..Source::new((**owner).as_ref())
+            },
         }
     }
 }
@@ -41,7 +44,10 @@ pub struct Source<'a> {
 impl<'a> Source<'a> {
     #[inline]
     pub(crate) fn new(bytes: &'a [u8]) -> Self {
-        Self { rest: bytes, owner: None }
+        Self {
+            rest: bytes,
+            owner: None,
+        }
     }
 
     /// Reads a number, a string or a byte slice as postcard wrote it.

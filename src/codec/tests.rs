@@ -41,7 +41,15 @@ fn tree(r: &mut Rng, depth: u32) -> Tree {
         0 => Tree::Unit,
         1 => {
             let number = r.u64(..) >> r.u32(..64);
-            Tree::Scalars(r.bool(), r.char(..), r.i8(..), r.u16(..), r.i32(..), number, r.i128(..))
+            Tree::Scalars(
+                r.bool(),
+                r.char(..),
+                r.i8(..),
+                r.u16(..),
+                r.i32(..),
+                number,
+                r.i128(..),
+            )
         }
         2 => Tree::Text(text(r)),
         3 => Tree::Bytes(some(r, |r| r.u8(..))),
@@ -50,12 +58,18 @@ fn tree(r: &mut Rng, depth: u32) -> Tree {
         6 => Tree::Boxed(r.bool().then(|| child(r).into())),
         7 => Tree::List(some(r, child)),
         8 => Tree::Map(some(r, |r| (text(r), child(r)))),
-        _ => Tree::Named { left: child(r).into(), right: [child(r), child(r)].into() },
+        _ => Tree::Named {
+            left: child(r).into(),
+            right: [child(r), child(r)].into(),
+        },
     }
 }
 
 fn bytes_of<T: Data<How>, How>(value: &T) -> Vec<u8> {
-    encode::<T>(|sink| value.write(sink)).unwrap().to_payload().to_vec()
+    encode::<T>(|sink| value.write(sink))
+        .unwrap()
+        .to_payload()
+        .to_vec()
 }
 
 fn damaged(bytes: &[u8], random: &mut Rng) -> Vec<u8> {
@@ -64,8 +78,14 @@ fn damaged(bytes: &[u8], random: &mut Rng) -> Vec<u8> {
     let noise: Vec<_> = repeat_with(|| random.u8(..)).take(9).collect();
     match random.u8(..3) {
         0 => bytes[start] ^= 1 << random.u8(..8),
-        1 => bytes[start..].iter_mut().zip(noise).for_each(|(byte, noise)| *byte = noise),
-        _ => bytes[start..].iter_mut().take(random.usize(1..9)).for_each(|byte| *byte = 0xff),
+        1 => bytes[start..]
+            .iter_mut()
+            .zip(noise)
+            .for_each(|(byte, noise)| *byte = noise),
+        _ => bytes[start..]
+            .iter_mut()
+            .take(random.usize(1..9))
+            .for_each(|byte| *byte = 0xff),
     }
     bytes
 }
@@ -74,7 +94,11 @@ fn damaged(bytes: &[u8], random: &mut Rng) -> Vec<u8> {
 fn any_tree_comes_back_equal() {
     for seed in 0..2000 {
         let value = tree(&mut Rng::with_seed(seed), 4);
-        assert_eq!(decode(Source::new(&bytes_of(&value))), Ok(value), "seed {seed}");
+        assert_eq!(
+            decode(Source::new(&bytes_of(&value))),
+            Ok(value),
+            "seed {seed}"
+        );
     }
 }
 
@@ -86,7 +110,11 @@ fn bytes_that_are_too_few_or_too_many_are_refused() {
         bytes.push(0);
         for len in (0..whole).chain([whole + 1]) {
             let kind = decode::<Tree, _>(Source::new(&bytes[..len])).map_err(|error| error.kind());
-            assert_eq!(kind, Err(ErrorKind::Codec), "seed {seed}, {len} of {whole} bytes");
+            assert_eq!(
+                kind,
+                Err(ErrorKind::Codec),
+                "seed {seed}, {len} of {whole} bytes"
+            );
         }
     }
 }
@@ -99,7 +127,10 @@ fn damaged_bytes_give_a_tree_or_an_error_and_never_a_panic() {
         let bytes = bytes_of(&tree(&mut random, 3));
         for _ in 0..40 {
             if let Err(error) = decode::<Tree, _>(Source::new(&damaged(&bytes, &mut random))) {
-                assert!(!error.to_string().contains("panicked"), "seed {seed}: {error}");
+                assert!(
+                    !error.to_string().contains("panicked"),
+                    "seed {seed}: {error}"
+                );
                 refused += 1;
             }
         }
@@ -122,16 +153,25 @@ fn a_damaged_batch_is_valid_or_refused() {
     let columns: [(_, ArrayRef); _] = [
         ("text", Arc::new(StringArray::from_iter_values(words))),
         ("views", Arc::new(StringViewArray::from_iter_values(words))),
-        ("keys", Arc::new(DictionaryArray::<Int8Type>::from_iter(words))),
+        (
+            "keys",
+            Arc::new(DictionaryArray::<Int8Type>::from_iter(words)),
+        ),
         ("runs", Arc::new(RunArray::<Int32Type>::from_iter(words))),
-        ("lists", Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>(lists))),
+        (
+            "lists",
+            Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>(lists)),
+        ),
     ];
     let bytes = bytes_of(&RecordBatch::try_from_iter(columns).unwrap());
     let mut refused = 0;
     for seed in 0..10_000 {
         match decode::<RecordBatch, _>(Source::new(&damaged(&bytes, &mut Rng::with_seed(seed)))) {
             Ok(batch) => {
-                let checked = batch.columns().iter().try_for_each(|c| c.to_data().validate_full());
+                let checked = batch
+                    .columns()
+                    .iter()
+                    .try_for_each(|c| c.to_data().validate_full());
                 assert!(checked.is_ok(), "seed {seed}: {checked:?}");
             }
             Err(_) => refused += 1,

@@ -18,10 +18,20 @@ impl Head {
             if worker.waiter_count == 0 || !is_still {
                 continue;
             }
-            let active = || worker.assigned.iter().filter(|(_, task)| task.wait.is_none());
-            let jobs = self.crews[&worker.crew].jobs.iter().map(|driver| &self.jobs[driver]);
+            let active = || {
+                worker
+                    .assigned
+                    .iter()
+                    .filter(|(_, task)| task.wait.is_none())
+            };
+            let jobs = self.crews[&worker.crew]
+                .jobs
+                .iter()
+                .map(|driver| &self.jobs[driver]);
             let ready = jobs.filter_map(|job| Some(job.ready.peek(|_| true)?.0.depth));
-            let queued = active().filter(|_| worker.queued() > 0).map(|(_, task)| task.depth);
+            let queued = active()
+                .filter(|_| worker.queued() > 0)
+                .map(|(_, task)| task.depth);
             let deepest = ready.chain(queued).max().unwrap_or(0);
             for (id, _) in active().filter(|(_, task)| task.depth < deepest) {
                 self.outbox.send(origin, WorkerOrder::MakeWay(id));

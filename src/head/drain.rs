@@ -39,22 +39,43 @@ impl Head {
     }
 
     pub(super) fn drain_on_request(&mut self, address: &str) -> Result<()> {
-        let found = self.workers.iter().find(|(_, worker)| worker.site.address == address);
+        let found = self
+            .workers
+            .iter()
+            .find(|(_, worker)| worker.site.address == address);
         let Some((&origin, worker)) = found else {
-            let mut known: Vec<_> =
-                self.workers.values().map(|worker| &*worker.site.address).collect();
+            let mut known: Vec<_> = self
+                .workers
+                .values()
+                .map(|worker| &*worker.site.address)
+                .collect();
             known.sort_unstable();
-            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+            let known = if known.is_empty() {
+                "none".into()
+            } else {
+                known.join(", ")
+            };
             return Err(Error::config(format!(
                 "no worker has the address {address}; the head has: {known}"
             )));
         };
         let crew = &self.crews[&worker.crew];
         let is_last = worker.is_live()
-            && crew.workers.iter().filter(|other| self.workers[other].is_live()).count() == 1;
-        let has_work = crew.jobs.iter().any(|job| self.jobs[job].progress.unfinished() > 0)
+            && crew
+                .workers
+                .iter()
+                .filter(|other| self.workers[other].is_live())
+                .count()
+                == 1;
+        let has_work = crew
+            .jobs
+            .iter()
+            .any(|job| self.jobs[job].progress.unfinished() > 0)
             || !crew.homeless_actors.is_empty()
-            || crew.workers.iter().any(|other| !self.workers[other].is_empty());
+            || crew
+                .workers
+                .iter()
+                .any(|other| !self.workers[other].is_empty());
         if is_last && has_work {
             return Err(Error::config(format!(
                 "{address} is the last worker of {}, and work, results or an actor remain; start another first",
@@ -72,7 +93,10 @@ impl Head {
             !matches!(self.workers[origin].phase, Phase::Serving | Phase::Leaving)
         });
         for origin in concerned.collect::<Vec<_>>() {
-            let mut others = self.crews[&crew].workers.iter().filter(|&&other| other != origin);
+            let mut others = self.crews[&crew]
+                .workers
+                .iter()
+                .filter(|&&other| other != origin);
             let has_relief =
                 self.fleet.is_some() || others.any(|other| self.workers[other].is_available());
             let worker = self.workers.at(origin);
@@ -86,7 +110,9 @@ impl Head {
                 self.set_moving(actor, has_relief && !self.workers[&origin].is_live());
                 self.advance_actors();
             }
-            let Phase::Draining(reason) = self.workers[&origin].phase else { continue };
+            let Phase::Draining(reason) = self.workers[&origin].phase else {
+                continue;
+            };
             self.move_results(origin, crew);
             let worker = self.workers.at(origin);
             if worker.is_empty() {
@@ -98,8 +124,10 @@ impl Head {
 
     fn move_results(&mut self, from: Origin, crew: CrewId) {
         while !self.workers[&from].unmoved.is_empty() {
-            let targets =
-                self.crews[&crew].workers.iter().map(|origin| (*origin, &self.workers[origin]));
+            let targets = self.crews[&crew]
+                .workers
+                .iter()
+                .map(|origin| (*origin, &self.workers[origin]));
             let targets =
                 targets.filter(|(_, worker)| worker.is_live() && worker.adopts_after <= self.now);
             let best = targets.min_by_key(|(_, worker)| (worker.adopting, worker.held_bytes));
@@ -147,8 +175,11 @@ impl Head {
 
     /// `adopter` has left, with what it was copying.
     pub(super) fn restart_moves_to(&mut self, adopter: Origin) {
-        let mut ids: Vec<_> =
-            self.adopters.extract_if(|_, to| *to == adopter).map(|(id, _)| id).collect();
+        let mut ids: Vec<_> = self
+            .adopters
+            .extract_if(|_, to| *to == adopter)
+            .map(|(id, _)| id)
+            .collect();
         ids.sort_unstable();
         for id in ids {
             self.move_again(id);
@@ -157,8 +188,11 @@ impl Head {
     }
 
     fn move_again(&mut self, id: Id) {
-        let holder =
-            self.objects.get(id).and_then(Object::stored).map(|stored| stored.holder.origin);
+        let holder = self
+            .objects
+            .get(id)
+            .and_then(Object::stored)
+            .map(|stored| stored.holder.origin);
         if let Some(holder) = holder.and_then(|holder| self.workers.get_mut(&holder)) {
             holder.unmoved.push(id);
         }

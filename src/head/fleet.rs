@@ -25,13 +25,22 @@ impl Fleet {
     /// The supervisor forks the first workers unasked.
     pub(super) fn new(task_workers: usize) -> Self {
         let (supervisor, joined, stillborn) = Default::default();
-        Self { supervisor, task_workers, forking: task_workers, joined, stillborn }
+        Self {
+            supervisor,
+            task_workers,
+            forking: task_workers,
+            joined,
+            stillborn,
+        }
     }
 
     /// A worker whose end has been reported would be awaited until the keepalive.
     pub(super) fn admit(&mut self, pid: Pid) -> Result<()> {
         if self.stillborn.remove(&pid) {
-            return Err(Error::io("the head", "it was told that this process has ended"));
+            return Err(Error::io(
+                "the head",
+                "it was told that this process has ended",
+            ));
         }
         self.joined.insert(pid);
         self.forking = self.forking.saturating_sub(1);
@@ -49,15 +58,26 @@ impl Fleet {
 impl Head {
     /// Keeps one worker for each actor, beside those for tasks.
     pub(super) fn tend_fleet(&mut self) {
-        let Some(Fleet { supervisor: Some(supervisor), task_workers, forking, .. }) =
-            &mut self.fleet
+        let Some(Fleet {
+            supervisor: Some(supervisor),
+            task_workers,
+            forking,
+            ..
+        }) = &mut self.fleet
         else {
             return;
         };
-        let serving = self.workers.iter().filter(|(_, worker)| worker.phase == Phase::Serving);
+        let serving = self
+            .workers
+            .iter()
+            .filter(|(_, worker)| worker.phase == Phase::Serving);
         let (have, want) = (serving.clone().count(), *task_workers + self.actors.len());
         // Tasks may have taken the worker that was meant for an actor, and be waiting for that actor.
-        let homeless: usize = self.crews.values().map(|crew| crew.homeless_actors.len()).sum();
+        let homeless: usize = self
+            .crews
+            .values()
+            .map(|crew| crew.homeless_actors.len())
+            .sum();
         while have + *forking < want || *forking < homeless {
             *forking += 1;
             self.outbox.send(*supervisor, SupervisorOrder::Fork);
@@ -78,15 +98,18 @@ impl Head {
         let (Some(supervisor), Some(worker)) = (supervisor, self.workers.get(&peer)) else {
             return false;
         };
-        self.outbox.send(supervisor, SupervisorOrder::Kill(worker.pid));
+        self.outbox
+            .send(supervisor, SupervisorOrder::Kill(worker.pid));
         true
     }
 
     /// A local worker's link has closed. Its tasks' errors should name the signal, which only the
     /// supervisor knows. Returns whether its removal waits for that.
     pub(super) fn await_exit_of(&mut self, peer: Origin) -> bool {
-        let is_unexpected =
-            self.workers.get(&peer).is_some_and(|worker| worker.phase != Phase::Leaving);
+        let is_unexpected = self
+            .workers
+            .get(&peer)
+            .is_some_and(|worker| worker.phase != Phase::Leaving);
         let waits = is_unexpected && self.kill_process_of(peer);
         if waits {
             self.workers.at(peer).phase = Phase::Leaving;

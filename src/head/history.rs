@@ -62,23 +62,48 @@ impl History {
     }
 
     pub(super) fn timeline(&self, driver: Option<Origin>) -> Timeline {
-        let mut timeline = Timeline { dropped: self.dropped, ..Timeline::default() };
+        let mut timeline = Timeline {
+            dropped: self.dropped,
+            ..Timeline::default()
+        };
         let (mut tracks, mut names) = (FxHashMap::default(), FxHashMap::default());
-        for entry in
-            self.entries.iter().filter(|entry| driver.is_none_or(|driver| entry.driver == driver))
+        for entry in self
+            .entries
+            .iter()
+            .filter(|entry| driver.is_none_or(|driver| entry.driver == driver))
         {
-            let Site { address, node, build } = &*entry.site;
+            let Site {
+                address,
+                node,
+                build,
+            } = &*entry.site;
             let track = *tracks.entry(Rc::as_ptr(&entry.site)).or_insert_with(|| {
-                timeline.tracks.push(Track { address: address.clone(), node: node.clone() });
+                timeline.tracks.push(Track {
+                    address: address.clone(),
+                    node: node.clone(),
+                });
                 timeline.tracks.len() as u32 - 1
             });
-            let name = *names.entry((Rc::as_ptr(build), entry.function)).or_insert_with(|| {
-                timeline.names.push(build.functions[entry.function.0 as usize].clone());
-                timeline.names.len() as u32 - 1
+            let name = *names
+                .entry((Rc::as_ptr(build), entry.function))
+                .or_insert_with(|| {
+                    timeline
+                        .names
+                        .push(build.functions[entry.function.0 as usize].clone());
+                    timeline.names.len() as u32 - 1
+                });
+            let (activity, timing, error) = (
+                entry.activity,
+                entry.timing,
+                entry.error.as_deref().map(Into::into),
+            );
+            timeline.spans.push(Span {
+                track,
+                name,
+                activity,
+                timing,
+                error,
             });
-            let (activity, timing, error) =
-                (entry.activity, entry.timing, entry.error.as_deref().map(Into::into));
-            timeline.spans.push(Span { track, name, activity, timing, error });
         }
         timeline
     }

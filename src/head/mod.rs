@@ -152,7 +152,11 @@ impl Head {
             _ if self.outbox.is_finished => {}
             ToHead::Heartbeat => {}
             ToHead::Submit(call) => self.submit(from, call),
-            ToHead::Put { id, outcome, parent } => self.put(from, id, outcome, parent),
+            ToHead::Put {
+                id,
+                outcome,
+                parent,
+            } => self.put(from, id, outcome, parent),
             ToHead::Release(id) | ToHead::Cancel(id) if !self.is_owner(from, id) => {}
             ToHead::Release(id) => self.release(id),
             ToHead::Cancel(id) => self.cancel(id),
@@ -180,7 +184,9 @@ impl Head {
             self.unblock_slots();
         }
         self.schedule();
-        self.next_beat.min(self.next_sweep).min(self.next_review.unwrap_or(Duration::MAX))
+        self.next_beat
+            .min(self.next_sweep)
+            .min(self.next_review.unwrap_or(Duration::MAX))
     }
 
     fn answer(&mut self, to: Origin, ticket: Ticket, query: Query) {
@@ -195,19 +201,23 @@ impl Head {
                 Ok(Answer::Done)
             }
         };
-        self.outbox.send(to, FromHead::Answer(ticket, answer.into()));
+        self.outbox
+            .send(to, FromHead::Answer(ticket, answer.into()));
     }
 
     fn stop(&mut self) {
         // Actors end first, so that their checkpoints go too. Their drivers just lose the head.
         let drivers: Vec<_> = self.jobs.keys().copied().collect();
-        drivers.iter().for_each(|&driver| self.end_actors_of(driver));
+        drivers
+            .iter()
+            .for_each(|&driver| self.end_actors_of(driver));
         for crew in self.crews.keys().copied().collect::<Vec<_>>() {
             self.delete_stale_checkpoints(crew);
         }
         self.doomed.clear();
         for &worker in self.workers.keys() {
-            self.outbox.send(worker, WorkerOrder::Dismiss(Dismissal::Stop));
+            self.outbox
+                .send(worker, WorkerOrder::Dismiss(Dismissal::Stop));
         }
         self.outbox.is_finished = true;
     }

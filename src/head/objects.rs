@@ -25,7 +25,14 @@ pub(super) enum State {
 
 impl Object {
     pub(super) fn pending(part: u32) -> Self {
-        Self { state: State::Pending { dependants: Vec::new() }, pins: 0, part, is_held: true }
+        Self {
+            state: State::Pending {
+                dependants: Vec::new(),
+            },
+            pins: 0,
+            part,
+            is_held: true,
+        }
     }
 
     pub(super) fn outcome(&self) -> Option<&Result<Value>> {
@@ -53,8 +60,15 @@ impl Head {
 
     pub(super) fn insert_object(&mut self, id: Id, outcome: Result<Value>, is_held: bool) {
         self.note_arrival(id, &outcome);
-        self.objects
-            .insert(id, Object { state: State::Settled(outcome), pins: 0, part: 0, is_held });
+        self.objects.insert(
+            id,
+            Object {
+                state: State::Settled(outcome),
+                pins: 0,
+                part: 0,
+                is_held,
+            },
+        );
     }
 
     /// Gives a result its outcome: for the first time, or because it has moved or is lost.
@@ -65,14 +79,17 @@ impl Head {
         let object = &mut self.objects[id];
         let is_news = object.is_held || object.outcome().is_none();
         if let Some(owner) = owner.filter(|_| is_news) {
-            self.outbox.send(owner, FromHead::Settled(id, object.is_held.then(|| outcome.clone())));
+            self.outbox.send(
+                owner,
+                FromHead::Settled(id, object.is_held.then(|| outcome.clone())),
+            );
         }
         let before = std::mem::replace(&mut object.state, State::Settled(outcome));
         let is_garbage = object.is_garbage();
         match before {
-            State::Pending { dependants } => {
-                dependants.into_iter().for_each(|task| self.input_settled(task, id))
-            }
+            State::Pending { dependants } => dependants
+                .into_iter()
+                .for_each(|task| self.input_settled(task, id)),
             State::Settled(old) => self.note_departure(id, old),
         }
         if is_garbage {
@@ -123,7 +140,9 @@ impl Head {
 
     #[inline]
     pub(super) fn release(&mut self, id: Id) {
-        let Some(object) = self.objects.get_mut(id) else { return };
+        let Some(object) = self.objects.get_mut(id) else {
+            return;
+        };
         object.is_held = false;
         if object.is_garbage() {
             self.free(id);
@@ -131,7 +150,10 @@ impl Head {
     }
 
     pub(super) fn release_all_of(&mut self, maker: Origin) {
-        for id in self.objects.select(|id, object| id.origin == maker && object.is_held) {
+        for id in self
+            .objects
+            .select(|id, object| id.origin == maker && object.is_held)
+        {
             self.release(id);
         }
     }
@@ -146,7 +168,11 @@ impl Head {
     }
 
     fn free(&mut self, id: Id) {
-        if let Some(Object { state: State::Settled(outcome), .. }) = self.objects.remove(id) {
+        if let Some(Object {
+            state: State::Settled(outcome),
+            ..
+        }) = self.objects.remove(id)
+        {
             self.note_departure(id, outcome);
         }
         if !self.cachers.is_empty() {
@@ -176,7 +202,9 @@ impl Head {
             }
             HolderReport::Cached(id) => self.outbox.send(from, HolderOrder::Free(id)),
             HolderReport::Adopted(values) => {
-                values.into_iter().for_each(|(id, stored)| self.adopted(from, id, stored));
+                values
+                    .into_iter()
+                    .for_each(|(id, stored)| self.adopted(from, id, stored));
             }
             HolderReport::Alive => {
                 // Each probe answers the doubt that caused it, and no later one.
@@ -187,14 +215,17 @@ impl Head {
             HolderReport::DialMe(driver) => match (self.jobs.get(&driver), self.workers.get(&from))
             {
                 (Some(_), Some(worker)) => {
-                    let reader =
-                        Contact { origin: from, address: Some(worker.site.address.clone()) };
+                    let reader = Contact {
+                        origin: from,
+                        address: Some(worker.site.address.clone()),
+                    };
                     self.outbox.send(driver, HolderOrder::Dial(reader));
                 }
                 _ => self.outbox.send(from, HolderOrder::Gone(driver)),
             },
             HolderReport::DialFailed(reader, cause) => {
-                self.outbox.send(reader, HolderOrder::DialFailed(from, cause));
+                self.outbox
+                    .send(reader, HolderOrder::DialFailed(from, cause));
             }
         }
     }
@@ -218,8 +249,9 @@ impl Head {
     pub(super) fn settle_doubts(&mut self, doubts: Vec<(Origin, Ticket, Vec<Id>)>) {
         for (reader, ticket, ids) in doubts {
             let place = |id| self.objects.get(id).and_then(Object::outcome).cloned();
-            let places =
-                ids.into_iter().map(|id| place(id).unwrap_or_else(|| Err(Error::released(id))));
+            let places = ids
+                .into_iter()
+                .map(|id| place(id).unwrap_or_else(|| Err(Error::released(id))));
             self.outbox.send(
                 reader,
                 FromHead::Answer(ticket, Ok(Answer::Located(places.collect())).into()),

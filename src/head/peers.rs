@@ -49,7 +49,10 @@ pub(super) struct Crew {
 
 impl Crew {
     pub(super) fn name(&self, function: FunctionId) -> &str {
-        self.build.functions.get(function.0 as usize).map_or("", String::as_str)
+        self.build
+            .functions
+            .get(function.0 as usize)
+            .map_or("", String::as_str)
     }
 }
 
@@ -73,7 +76,10 @@ pub(super) struct Job {
 impl Head {
     pub(crate) fn join(&mut self, Hello { origin, role }: Hello) -> Result<Welcome> {
         if self.peers.contains_key(&origin) {
-            return Err(Error::io("the head", "it still has this process's last connection"));
+            return Err(Error::io(
+                "the head",
+                "it still has this process's last connection",
+            ));
         }
         let owes_heartbeats = match role {
             Role::Admin => false,
@@ -86,32 +92,55 @@ impl Head {
             Role::Driver(member) => {
                 let crew = self.enter_crew(member.build)?;
                 self.crews.at(crew).jobs.push(origin);
-                self.jobs.insert(origin, Job::new(crew, member.node, member.pid));
+                self.jobs
+                    .insert(origin, Job::new(crew, member.node, member.pid));
                 // A debugger may pause a local driver, and its death closes the link anyway.
                 self.fleet.is_none()
             }
-            Role::Worker { member, address, slots } => {
+            Role::Worker {
+                member,
+                address,
+                slots,
+            } => {
                 if let Some(fleet) = &mut self.fleet {
                     fleet.admit(member.pid)?;
                 }
                 let id = self.enter_crew(member.build)?;
                 let crew = self.crews.at(id);
                 crew.workers.push(origin);
-                let worker =
-                    Worker::new(id, &crew.build, member.node, member.pid, address, slots, self.now);
+                let worker = Worker::new(
+                    id,
+                    &crew.build,
+                    member.node,
+                    member.pid,
+                    address,
+                    slots,
+                    self.now,
+                );
                 self.workers.insert(origin, worker);
                 true
             }
         };
         self.peers.insert(
             origin,
-            Peer { silent_beats: owes_heartbeats.then_some(0), doubts: Vec::new() },
+            Peer {
+                silent_beats: owes_heartbeats.then_some(0),
+                doubts: Vec::new(),
+            },
         );
-        Ok(Welcome { keepalive: self.settings.keepalive, now: self.now })
+        Ok(Welcome {
+            keepalive: self.settings.keepalive,
+            now: self.now,
+        })
     }
 
     fn enter_crew(&mut self, build: Build) -> Result<CrewId> {
-        if let Some(own) = self.settings.build.as_ref().filter(|own| own.digest != build.digest) {
+        if let Some(own) = self
+            .settings
+            .build
+            .as_ref()
+            .filter(|own| own.digest != build.digest)
+        {
             return Err(own.mismatch(&build));
         }
         let id = CrewId(FxBuildHasher.hash_one(&build.digest));
@@ -130,7 +159,11 @@ impl Head {
 
     /// Some bytes have come from `peer`.
     pub(crate) fn heard(&mut self, peer: Origin) {
-        if let Some(Peer { silent_beats: Some(beats), .. }) = self.peers.get_mut(&peer) {
+        if let Some(Peer {
+            silent_beats: Some(beats),
+            ..
+        }) = self.peers.get_mut(&peer)
+        {
             *beats = 0;
         }
     }
@@ -171,18 +204,28 @@ impl Head {
     }
 
     pub(super) fn remove_peer(&mut self, origin: Origin, departure: Departure) {
-        let Some(peer) = self.peers.remove(&origin) else { return };
+        let Some(peer) = self.peers.remove(&origin) else {
+            return;
+        };
         self.outbox.closings.push(origin);
-        let is_supervisor =
-            self.fleet.as_ref().is_some_and(|fleet| fleet.supervisor == Some(origin));
+        let is_supervisor = self
+            .fleet
+            .as_ref()
+            .is_some_and(|fleet| fleet.supervisor == Some(origin));
         let is_driver = self.jobs.contains_key(&origin);
-        if let Some(crew) =
-            self.remove_job(origin).or_else(|| self.remove_worker(origin, departure))
+        if let Some(crew) = self
+            .remove_job(origin)
+            .or_else(|| self.remove_worker(origin, departure))
         {
             self.fail_doomed();
             self.release_all_of(origin);
             self.restart_moves_to(origin);
-            let Crew { jobs, workers, stale_checkpoints, .. } = &self.crews[&crew];
+            let Crew {
+                jobs,
+                workers,
+                stale_checkpoints,
+                ..
+            } = &self.crews[&crew];
             jobs.iter()
                 .chain(workers)
                 .for_each(|&other| self.outbox.send(other, HolderOrder::Gone(origin)));
@@ -200,7 +243,10 @@ impl Head {
         let crew = self.jobs.get(&driver)?.crew;
         // Work that goes with its driver has not failed.
         let failed = self.counters.progress.failed;
-        let why = Error::new(ErrorKind::Cancelled, "cancelled, because its driver has left");
+        let why = Error::new(
+            ErrorKind::Cancelled,
+            "cancelled, because its driver has left",
+        );
         for id in self.tasks.select(|_, task| task.driver == driver) {
             self.abort(id, why.clone(), true);
         }
@@ -209,7 +255,10 @@ impl Head {
         self.counters.progress.failed = failed;
 
         let is_with_driver = |stored: &crate::protocol::Stored| stored.holder.origin == driver;
-        self.lose(self.objects.select(|_, object| object.stored().is_some_and(is_with_driver)));
+        self.lose(
+            self.objects
+                .select(|_, object| object.stored().is_some_and(is_with_driver)),
+        );
         self.fail_doomed();
         self.jobs.remove(&driver);
         self.crews.at(crew).jobs.retain(|&other| other != driver);

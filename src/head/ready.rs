@@ -37,12 +37,19 @@ impl Ready {
     /// The first task of the best lane that passes `test`.
     #[inline]
     pub(super) fn peek(&self, test: impl Fn(&Lane) -> bool) -> Option<(Lane, Id)> {
-        self.lanes.iter().rev().find(|(lane, _)| test(lane)).map(|(&lane, ids)| (lane, ids[0]))
+        self.lanes
+            .iter()
+            .rev()
+            .find(|(lane, _)| test(lane))
+            .map(|(&lane, ids)| (lane, ids[0]))
     }
 
     #[inline]
     pub(super) fn pop(&mut self, lane: Lane) {
-        let ids = self.lanes.get_mut(&lane).expect("a lane that was peeked at");
+        let ids = self
+            .lanes
+            .get_mut(&lane)
+            .expect("a lane that was peeked at");
         ids.pop_front();
         self.len -= 1;
         if ids.is_empty() {

@@ -115,14 +115,21 @@ impl Head {
             let (count, mut position, mut passes) = (self.crews[&crew].workers.len(), 0, 0);
             while passes < count && self.has_ready_tasks(crew) {
                 let worker = self.crews[&crew].workers[position];
-                passes = if self.feed(worker, round) { 0 } else { passes + 1 };
+                passes = if self.feed(worker, round) {
+                    0
+                } else {
+                    passes + 1
+                };
                 position = (position + 1) % count;
             }
         }
     }
 
     fn has_ready_tasks(&self, crew: CrewId) -> bool {
-        self.crews[&crew].jobs.iter().any(|job| self.jobs[job].progress.ready > 0)
+        self.crews[&crew]
+            .jobs
+            .iter()
+            .any(|job| self.jobs[job].progress.ready > 0)
     }
 
     /// Gives `worker` a quantum of the least served job's tasks. Returns whether it got any.
@@ -138,14 +145,18 @@ impl Head {
         let jobs = jobs.filter(|(_, job)| {
             !job.is_congested && job.ready.peek(|lane| worker.suits(lane, round)).is_some()
         });
-        let Some((driver, job)) = jobs.min_by_key(|(_, job)| job.service) else { return false };
+        let Some((driver, job)) = jobs.min_by_key(|(_, job)| job.service) else {
+            return false;
+        };
         // A job earns no credit while it has nothing to run.
         crew.service = crew.service.max(job.service);
         let service = crew.service;
 
         let (mut given, mut has_advanced) = (0, false);
         while given < QUANTUM_NANOS {
-            let Some(cost) = self.send_next(driver, origin, round) else { break };
+            let Some(cost) = self.send_next(driver, origin, round) else {
+                break;
+            };
             (given, has_advanced) = (given + cost, true);
         }
         self.jobs.at(driver).service = service + given;
@@ -166,7 +177,9 @@ impl Head {
             job.ready.pop(lane);
             return Some(0);
         };
-        let Target::Task(shape) = task.target else { unreachable!("only tasks are queued") };
+        let Target::Task(shape) = task.target else {
+            unreachable!("only tasks are queued")
+        };
         if !worker.can_start(task) {
             return None;
         }
@@ -176,8 +189,11 @@ impl Head {
         task.state = State::Sent { worker: origin };
         job.progress.enter(task);
 
-        let (crew, function, run) =
-            (job.crew, task.function, task.to_run(id, RunKind::Task(shape)));
+        let (crew, function, run) = (
+            job.crew,
+            task.function,
+            task.to_run(id, RunKind::Task(shape)),
+        );
         let bytes = send_run(&self.objects, &mut self.outbox, origin, run, &task.inputs);
         let cost = self.crews[&crew].cost(function, bytes);
         worker.assign(id, cost, lane.depth, self.now);
@@ -212,7 +228,11 @@ impl Head {
             let due = worker.progressed_at + patience;
             let all = is_leaving || self.now >= due;
             if all || has_idle && load_per_slot > SHARED_BACKLOG_NANOS {
-                let count = if all { u32::MAX } else { worker.queued().div_ceil(2) as u32 };
+                let count = if all {
+                    u32::MAX
+                } else {
+                    worker.queued().div_ceil(2) as u32
+                };
                 worker.backlog = Backlog::Recalling { all };
                 self.outbox.send(origin, WorkerOrder::Recall(count));
             } else {
@@ -237,7 +257,9 @@ impl Head {
         shares.for_each(|(node, bytes)| *by_node.entry(node).or_default() += bytes);
         let total: u64 = by_node.values().sum();
         let is_most = |bytes: u64| bytes > MAX_INLINE_BYTES as u64 && bytes * 3 >= total * 2;
-        by_node.into_iter().find_map(|(node, bytes)| is_most(bytes).then_some(node))
+        by_node
+            .into_iter()
+            .find_map(|(node, bytes)| is_most(bytes).then_some(node))
     }
 
     /// Learns from a call that has run.
@@ -257,11 +279,19 @@ impl Head {
             Ending::NotRun(_) => return,
         };
         let worker = &self.workers[&worker];
-        self.history.record(driver, &worker.site, function, activity, done.timing, error);
+        self.history
+            .record(driver, &worker.site, function, activity, done.timing, error);
         self.counters.durations.record(done.timing.nanos);
-        if let Some(cost) = self.crews.at(worker.crew).costs.get_mut(function.0 as usize) {
+        if let Some(cost) = self
+            .crews
+            .at(worker.crew)
+            .costs
+            .get_mut(function.0 as usize)
+        {
             let latest = done.timing.nanos + bytes;
-            *cost = Some(Cost::new(cost.map_or(latest, |cost| (cost.nanos() * 7 + latest) / 8)));
+            *cost = Some(Cost::new(
+                cost.map_or(latest, |cost| (cost.nanos() * 7 + latest) / 8),
+            ));
         }
     }
 }

@@ -76,7 +76,10 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn new(settings: Settings, listener: Listener, token: Token) -> io::Result<Self> {
         let (poll, (sender, knocks)) = (Poll::new()?, unbounded());
-        let door = Door { knocks: sender, waker: Waker::new(poll.registry(), WAKER)?.into() };
+        let door = Door {
+            knocks: sender,
+            waker: Waker::new(poll.registry(), WAKER)?.into(),
+        };
         let gate_door = door.clone();
         let admit = move |stream| gate_door.knock(Knock::Admit(stream));
         Gate::spawn(vec![listener], TokenGuard { token, admit })?;
@@ -110,7 +113,9 @@ impl Server {
         self.next_token += 1;
         stream.set_nonblocking(true)?;
         let source = &mut SourceFd(&stream.as_fd().as_raw_fd());
-        self.poll.registry().register(source, token, Interest::READABLE)?;
+        self.poll
+            .registry()
+            .register(source, token, Interest::READABLE)?;
         self.links.insert(token, Link::new(stream));
         Ok(())
     }
@@ -182,7 +187,9 @@ impl Server {
 
     /// Returns whether there may be more to read.
     fn read_from(&mut self, token: mio::Token) -> io::Result<bool> {
-        let Some(link) = self.links.get_mut(&token) else { return Ok(false) };
+        let Some(link) = self.links.get_mut(&token) else {
+            return Ok(false);
+        };
         let fill = link.reader.fill(&link.stream)?;
         link.is_readable = fill == Fill::Full || fill == Fill::Some && link.is_ending;
         if link.peer.is_none()
@@ -217,10 +224,13 @@ impl Server {
     /// Returns whether the head has news of its own to act on.
     fn write(&mut self) -> bool {
         for run in self.head.outbox.messages.chunk_by(|a, b| a.0 == b.0) {
-            let Some(token) = self.tokens.get(&run[0].0) else { continue };
+            let Some(token) = self.tokens.get(&run[0].0) else {
+                continue;
+            };
             let link = self.links.get_mut(token).expect("a peer's link");
             let was_empty = link.writer.pending_bytes() == 0;
-            run.iter().for_each(|(_, message)| link.writer.push(message));
+            run.iter()
+                .for_each(|(_, message)| link.writer.push(message));
             // A link that was not empty is listed already, or waits for its socket.
             if was_empty || link.writer.pending_bytes() > CONGESTED_BYTES && !link.is_congested {
                 self.unwritten.push(*token);
@@ -230,7 +240,9 @@ impl Server {
 
         let mut has_news = false;
         for token in self.unwritten.drain(..) {
-            let Some(link) = self.links.get_mut(&token) else { continue };
+            let Some(link) = self.links.get_mut(&token) else {
+                continue;
+            };
             link.flush(&self.poll, token);
             let is_congested = link.writer.pending_bytes() > CONGESTED_BYTES;
             if std::mem::replace(&mut link.is_congested, is_congested) != is_congested {
@@ -274,7 +286,9 @@ impl Link {
                 Interest::READABLE
             };
             let source = &mut SourceFd(&self.stream.as_fd().as_raw_fd());
-            poll.registry().reregister(source, token, interest).expect("a registered socket");
+            poll.registry()
+                .reregister(source, token, interest)
+                .expect("a registered socket");
         }
     }
 }

@@ -27,12 +27,23 @@ pub(crate) fn serve_cluster(config: &Config, build: Option<Build>, pipeline: u32
             }
             _ => "check DISTA_PORT and DISTA_BIND",
         };
-        Error::io(format!("the head cannot listen on port {port}"), format!("{cause}; {remedy}"))
+        Error::io(
+            format!("the head cannot listen on port {port}"),
+            format!("{cause}; {remedy}"),
+        )
     })?;
     let port = listener.local_addr()?.port();
-    let server = prepare(settings(config, build, pipeline), Listener::Tcp(listener), token)?;
+    let server = prepare(
+        settings(config, build, pipeline),
+        Listener::Tcp(listener),
+        token,
+    )?;
     announce(format_args!("dista head listening on port {port}"));
-    http::offer_metrics(config.bind.as_deref(), config.metrics_port, server.scraper());
+    http::offer_metrics(
+        config.bind.as_deref(),
+        config.metrics_port,
+        server.scraper(),
+    );
     Ok(server.run()?)
 }
 
@@ -45,7 +56,10 @@ pub(crate) fn serve_local(
     supervisor: Stream,
 ) -> Result<()> {
     let settings = settings(config, Some(build.clone()), DEFAULT_PIPELINE);
-    let settings = Settings { local_workers: Some(config.worker_count()), ..settings };
+    let settings = Settings {
+        local_workers: Some(config.worker_count()),
+        ..settings
+    };
     let mut server = prepare(settings, listener, token.clone())?;
     server.admit(supervisor)?;
     // Stdout is the driver's.
@@ -60,7 +74,13 @@ pub(crate) fn serve_local(
 
 fn settings(config: &Config, build: Option<Build>, pipeline: u32) -> Settings {
     let (keepalive, has_checkpoint_uri) = (config.keepalive(), config.checkpoint_uri.is_some());
-    Settings { build, pipeline, keepalive, has_checkpoint_uri, local_workers: None }
+    Settings {
+        build,
+        pipeline,
+        keepalive,
+        has_checkpoint_uri,
+        local_workers: None,
+    }
 }
 
 fn prepare(settings: Settings, listener: Listener, token: Token) -> Result<Server> {

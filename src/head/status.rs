@@ -84,17 +84,25 @@ impl Head {
         let mut crews: Vec<_> = self.crews.values().collect();
         crews.sort_by_key(|crew| (&crew.build.program, &crew.build.digest));
         let of_jobs = |count: fn(&Progress) -> u64| {
-            self.jobs.values().map(|job| count(&job.progress)).sum::<u64>()
+            self.jobs
+                .values()
+                .map(|job| count(&job.progress))
+                .sum::<u64>()
         };
         let of_workers =
             |count: fn(&Worker) -> usize| self.workers.values().map(count).sum::<usize>() as u64;
-        let workers =
-            crews.iter().flat_map(|crew| &crew.workers).map(|origin| &self.workers[origin]);
+        let workers = crews
+            .iter()
+            .flat_map(|crew| &crew.workers)
+            .map(|origin| &self.workers[origin]);
         Stats {
             tasks_ready: of_jobs(|progress| progress.ready) + of_workers(Worker::queued),
             tasks_waiting: of_jobs(|progress| progress.waiting),
             tasks_running: of_workers(|worker| worker.assigned.len() - worker.queued()),
-            actors_waiting: crews.iter().map(|crew| crew.homeless_actors.len() as u64).sum(),
+            actors_waiting: crews
+                .iter()
+                .map(|crew| crew.homeless_actors.len() as u64)
+                .sum(),
             tasks_done: self.counters.progress.done,
             tasks_failed: self.counters.progress.failed,
             tasks_retried: self.counters.retried,
@@ -106,10 +114,16 @@ impl Head {
                 .filter(|worker| worker.phase != Phase::Leaving || !worker.is_empty())
                 .map(|worker| self.worker_stats(worker))
                 .collect(),
-            builds: Vec::from_iter(crews.iter().map(|crew| BuildStats {
-                registry: crew.build.digest.clone(),
-                program: crew.build.program.clone(),
-                drivers: crew.jobs.iter().map(|&driver| self.driver_stats(driver)).collect(),
+            builds: Vec::from_iter(crews.iter().map(|crew| {
+                BuildStats {
+                    registry: crew.build.digest.clone(),
+                    program: crew.build.program.clone(),
+                    drivers: crew
+                        .jobs
+                        .iter()
+                        .map(|&driver| self.driver_stats(driver))
+                        .collect(),
+                }
             })),
         }
     }
@@ -132,15 +146,24 @@ impl Head {
             },
             held_bytes: worker.held_bytes,
             actor: worker.actor.map_or(0, |actor| actor.0),
-            actor_type: actor.map(|actor| actor.type_name.clone()).unwrap_or_default(),
+            actor_type: actor
+                .map(|actor| actor.type_name.clone())
+                .unwrap_or_default(),
             draining: !worker.is_live(),
         }
     }
 
     fn driver_stats(&self, driver: Origin) -> DriverStats {
         let job = &self.jobs[&driver];
-        let Progress { submitted, done, failed, .. } = job.progress;
-        let waiting = self.starvation(driver).or_else(|| delay(job, self.sent_ahead(driver)));
+        let Progress {
+            submitted,
+            done,
+            failed,
+            ..
+        } = job.progress;
+        let waiting = self
+            .starvation(driver)
+            .or_else(|| delay(job, self.sent_ahead(driver)));
         DriverStats {
             node: job.node.clone(),
             pid: job.pid.0.into(),
@@ -156,9 +179,17 @@ impl Head {
     fn sent_ahead(&self, driver: Origin) -> u64 {
         let is_its = |id| self.tasks.get(id).is_some_and(|task| task.driver == driver);
         let members = &self.crews[&self.jobs[&driver].crew].workers;
-        let backed_up = members.iter().map(|it| &self.workers[it]).filter(|it| it.queued() > 0);
+        let backed_up = members
+            .iter()
+            .map(|it| &self.workers[it])
+            .filter(|it| it.queued() > 0);
         backed_up
-            .map(|it| it.assigned.select(|id, _| is_its(id)).len().min(it.queued()) as u64)
+            .map(|it| {
+                it.assigned
+                    .select(|id, _| is_its(id))
+                    .len()
+                    .min(it.queued()) as u64
+            })
             .sum()
     }
 
@@ -166,8 +197,11 @@ impl Head {
     fn starvation(&self, driver: Origin) -> Option<String> {
         let job = &self.jobs[&driver];
         let crew = &self.crews[&job.crew];
-        let actors =
-            crew.homeless_actors.iter().filter(|actor| self.actors[actor].driver == driver).count();
+        let actors = crew
+            .homeless_actors
+            .iter()
+            .filter(|actor| self.actors[actor].driver == driver)
+            .count();
         let work = match (job.progress.ready, actors) {
             (0, 0) => return None,
             (0, actors) => counted(actors, "actor"),
@@ -195,8 +229,9 @@ impl Head {
     /// Tells each driver, once, that its work has had no worker for a while.
     pub(super) fn hint(&mut self) {
         let unhinted = self.jobs.iter().filter(|(_, job)| !job.was_hinted);
-        for (driver, why) in
-            unhinted.map(|(&driver, _)| (driver, self.starvation(driver))).collect::<Vec<_>>()
+        for (driver, why) in unhinted
+            .map(|(&driver, _)| (driver, self.starvation(driver)))
+            .collect::<Vec<_>>()
         {
             let job = self.jobs.at(driver);
             let Some(why) = why else {
@@ -215,9 +250,15 @@ impl Head {
         let workers = |test: fn(&WorkerStats) -> bool| {
             stats.workers.iter().filter(|worker| test(worker)).count()
         };
-        let queued_bytes: u64 = self.jobs.values().map(|job| job.progress.queued_bytes).sum();
-        let outcomes =
-            [(r#"{outcome="ok"}"#, stats.tasks_done), (r#"{outcome="error"}"#, stats.tasks_failed)];
+        let queued_bytes: u64 = self
+            .jobs
+            .values()
+            .map(|job| job.progress.queued_bytes)
+            .sum();
+        let outcomes = [
+            (r#"{outcome="ok"}"#, stats.tasks_done),
+            (r#"{outcome="error"}"#, stats.tasks_failed),
+        ];
 
         let mut page = Page::new("dista_");
         page.counter(
@@ -231,16 +272,36 @@ impl Head {
             "Tasks queued again as their worker left.",
             counters.retried,
         );
-        page.histogram("task_duration_seconds", "Time spent in a call.", &counters.durations);
+        page.histogram(
+            "task_duration_seconds",
+            "Time spent in a call.",
+            &counters.durations,
+        );
         page.gauge(
             "queue_depth",
             "Tasks ready or running.",
             stats.tasks_ready + stats.tasks_running,
         );
-        page.gauge("tasks_ready", "Tasks that have their inputs and no slot.", stats.tasks_ready);
-        page.gauge("tasks_waiting", "Tasks that wait for inputs.", stats.tasks_waiting);
-        page.gauge("tasks_running", "Tasks that have started.", stats.tasks_running);
-        page.gauge("queued_bytes", "Inline arguments of unfinished calls.", queued_bytes);
+        page.gauge(
+            "tasks_ready",
+            "Tasks that have their inputs and no slot.",
+            stats.tasks_ready,
+        );
+        page.gauge(
+            "tasks_waiting",
+            "Tasks that wait for inputs.",
+            stats.tasks_waiting,
+        );
+        page.gauge(
+            "tasks_running",
+            "Tasks that have started.",
+            stats.tasks_running,
+        );
+        page.gauge(
+            "queued_bytes",
+            "Inline arguments of unfinished calls.",
+            queued_bytes,
+        );
         page.gauge("drivers", "Connected drivers.", stats.drivers);
         page.gauge("workers", "Connected workers.", stats.workers.len());
         page.gauge(
@@ -248,7 +309,11 @@ impl Head {
             "Workers with no task and no actor.",
             workers(|w| w.running + w.actor == 0),
         );
-        page.gauge("workers_draining", "Workers that are draining.", workers(|w| w.draining));
+        page.gauge(
+            "workers_draining",
+            "Workers that are draining.",
+            workers(|w| w.draining),
+        );
         page.gauge("objects", "Results, finished or not.", self.objects.len());
         page.gauge(
             "stored_results",
@@ -266,14 +331,26 @@ impl Head {
             counters.results_moved,
         );
         page.gauge("actors", "Living actors.", self.actors.len());
-        page.gauge("actors_waiting", "Actors that need a worker.", stats.actors_waiting);
+        page.gauge(
+            "actors_waiting",
+            "Actors that need a worker.",
+            stats.actors_waiting,
+        );
         page.counter(
             "actor_restarts_total",
             "Actors restored after a worker died.",
             counters.actor_restarts,
         );
-        page.counter("actors_moved_total", "Actors handed over in drains.", counters.actors_moved);
-        page.counter("checkpoints_total", "Checkpoints written.", counters.checkpoints);
+        page.counter(
+            "actors_moved_total",
+            "Actors handed over in drains.",
+            counters.actors_moved,
+        );
+        page.counter(
+            "checkpoints_total",
+            "Checkpoints written.",
+            counters.checkpoints,
+        );
         page.finish()
     }
 }
@@ -282,7 +359,10 @@ impl Head {
 fn delay(job: &Job, sent_ahead: u64) -> Option<String> {
     match (job.progress.ready + sent_ahead, job.progress.waiting) {
         _ if job.is_congested => Some("the driver is not reading its results".into()),
-        (ready @ 1.., _) => Some(format!("{} waiting for a free slot", counted(ready, "task"))),
+        (ready @ 1.., _) => Some(format!(
+            "{} waiting for a free slot",
+            counted(ready, "task")
+        )),
         (_, waiting @ 1..) => Some(format!("{} waiting for inputs", counted(waiting, "task"))),
         _ => None,
     }

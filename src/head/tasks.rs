@@ -63,9 +63,19 @@ impl Task {
 
     pub(super) fn to_run(&self, id: Id, kind: RunKind) -> Run {
         let driver = Some(self.driver).filter(|&driver| driver != id.origin);
-        let Self { function, options, .. } = *self;
+        let Self {
+            function, options, ..
+        } = *self;
         let inputs = Vec::with_capacity(self.inputs.len());
-        Run { id, kind, function, arguments: self.arguments.clone(), inputs, options, driver }
+        Run {
+            id,
+            kind,
+            function,
+            arguments: self.arguments.clone(),
+            inputs,
+            options,
+            driver,
+        }
     }
 
     /// Whether it shows in the counts of tasks.
@@ -81,11 +91,25 @@ impl Head {
         if is_from_actor && !self.admit_actor_call(from, &call) {
             return;
         }
-        let Call { id, target, function, arguments, mut inputs, options, parent } = call;
+        let Call {
+            id,
+            target,
+            function,
+            arguments,
+            mut inputs,
+            options,
+            parent,
+        } = call;
         let count = target.results();
         for (id, part) in id.parts(count).zip(0..) {
             // An actor's replay may ask for the result again.
-            self.objects.insert(id, Object { pins: is_from_actor.into(), ..Object::pending(part) });
+            self.objects.insert(
+                id,
+                Object {
+                    pins: is_from_actor.into(),
+                    ..Object::pending(part)
+                },
+            );
         }
 
         let driver = parent.map_or(from, |parent| parent.driver);
@@ -93,11 +117,15 @@ impl Head {
         let parent_depth = parent.and_then(|parent| Some(self.tasks.get(parent)?.depth));
         let is_orphan = parent_depth.is_none()
             && parent.is_some_and(|parent| {
-                self.workers.get(&from).is_some_and(|worker| worker.runs(parent))
+                self.workers
+                    .get(&from)
+                    .is_some_and(|worker| worker.runs(parent))
             });
         // An actor must still be killed when the task that kills it has been cancelled.
         if !self.jobs.contains_key(&driver) || is_orphan && !matches!(target, Target::Kill(_)) {
-            return id.parts(count).for_each(|id| self.settle(id, Err(Error::cancelled())));
+            return id
+                .parts(count)
+                .for_each(|id| self.settle(id, Err(Error::cancelled())));
         }
         let depth = match (is_from_actor, parent) {
             (true, _) => ACTOR_DEPTH,
@@ -114,7 +142,9 @@ impl Head {
         if missing.is_err() {
             inputs.clear();
         }
-        let state = State::Waiting { missing: *missing.as_ref().unwrap_or(&0) };
+        let state = State::Waiting {
+            missing: *missing.as_ref().unwrap_or(&0),
+        };
         let (inputs, parent) = (inputs.into(), parent.map(Box::new));
         let task = Task {
             driver,
@@ -131,7 +161,9 @@ impl Head {
         let (is_counted, is_task) = (task.is_counted(), matches!(target, Target::Task(_)));
         self.jobs.at(driver).progress.enter(&task);
         self.tasks.insert(id, task);
-        self.count(driver, |progress| progress.submitted += u64::from(is_counted));
+        self.count(driver, |progress| {
+            progress.submitted += u64::from(is_counted)
+        });
         match missing {
             _ if !is_task => self.submit_to_actor(id, missing.err()),
             Ok(0) => self.make_ready(id, false),
@@ -162,7 +194,11 @@ impl Head {
     }
 
     pub(super) fn input_settled(&mut self, id: Id, input: Id) {
-        let Some(Task { state: State::Waiting { missing }, .. }) = self.tasks.get_mut(id) else {
+        let Some(Task {
+            state: State::Waiting { missing },
+            ..
+        }) = self.tasks.get_mut(id)
+        else {
             return;
         };
         if let Some(Err(error)) = self.objects[input].outcome() {
@@ -178,7 +214,9 @@ impl Head {
     }
 
     pub(super) fn failed_input(&self, inputs: &[Id]) -> Option<Error> {
-        inputs.iter().find_map(|&input| self.objects[input].outcome()?.as_ref().err().cloned())
+        inputs
+            .iter()
+            .find_map(|&input| self.objects[input].outcome()?.as_ref().err().cloned())
     }
 
     pub(super) fn doom_by_input(&mut self, id: Id, error: &Error) {
@@ -188,7 +226,10 @@ impl Head {
     /// After a loss. A call that has been sent finds out when it fetches.
     pub(super) fn doom_readers_of_failed_inputs(&mut self) {
         let is_unsent = |task: &Task| matches!(task.state, State::Waiting { .. } | State::Ready);
-        for id in self.tasks.select(|_, task| is_unsent(task) && !task.inputs.is_empty()) {
+        for id in self
+            .tasks
+            .select(|_, task| is_unsent(task) && !task.inputs.is_empty())
+        {
             if let Some(error) = self.failed_input(&self.tasks[id].inputs) {
                 self.doom_by_input(id, &error);
             }
@@ -208,7 +249,11 @@ impl Head {
     pub(super) fn make_ready(&mut self, id: Id, was_sent: bool) {
         let task = &self.tasks[id];
         let (driver, is_consumer) = (task.driver, !task.inputs.is_empty());
-        let mut lane = Lane { depth: task.depth, is_consumer, node: None };
+        let mut lane = Lane {
+            depth: task.depth,
+            is_consumer,
+            node: None,
+        };
         if is_consumer {
             lane.node = self.node_with_most_of(&task.inputs);
             if let Some(error) = self.failed_input(&task.inputs) {
@@ -238,7 +283,9 @@ impl Head {
     /// Ends a call as its worker says. Its results come all together or not at all.
     #[inline]
     pub(super) fn finish(&mut self, id: Id, ending: Ending) {
-        let Some(task) = self.tasks.get(id) else { return self.discard_ending(id, ending) };
+        let Some(task) = self.tasks.get(id) else {
+            return self.discard_ending(id, ending);
+        };
         let count = task.target.results();
         match ending {
             Ending::Whole(value) => {
@@ -248,8 +295,12 @@ impl Head {
             Ending::Parts(values) => {
                 self.remove_task(id, true);
                 // A call for no parts still has one result, which nobody reads.
-                let values = values.into_iter().chain([Value::Inline(Payload::default())]);
-                id.parts(count).zip(values).for_each(|(id, value)| self.settle(id, Ok(value)));
+                let values = values
+                    .into_iter()
+                    .chain([Value::Inline(Payload::default())]);
+                id.parts(count)
+                    .zip(values)
+                    .for_each(|(id, value)| self.settle(id, Ok(value)));
             }
             Ending::Failed(error) | Ending::NotRun(error) => self.fail(id, error),
         }
@@ -258,16 +309,18 @@ impl Head {
     pub(super) fn discard_ending(&mut self, id: Id, ending: Ending) {
         match ending {
             Ending::Whole(value) => self.discard(id, &value),
-            Ending::Parts(values) => {
-                id.parts(u32::MAX).zip(&values).for_each(|(id, value)| self.discard(id, value))
-            }
+            Ending::Parts(values) => id
+                .parts(u32::MAX)
+                .zip(&values)
+                .for_each(|(id, value)| self.discard(id, value)),
             Ending::Failed(_) | Ending::NotRun(_) => {}
         }
     }
 
     pub(super) fn fail(&mut self, id: Id, error: Error) {
         let task = self.remove_task(id, false);
-        id.parts(task.target.results()).for_each(|id| self.settle(id, Err(error.clone())));
+        id.parts(task.target.results())
+            .for_each(|id| self.settle(id, Err(error.clone())));
         if let Some(actor) = task.actor(id) {
             self.actor_call_failed(actor, id, &task, &error);
         }
@@ -276,9 +329,12 @@ impl Head {
     /// Ends a call before its worker does, if it has not ended. With `evict`, a task that goes on
     /// running loses its slot.
     pub(super) fn abort(&mut self, id: Id, error: Error, evict: bool) {
-        let Some(task) = self.tasks.get(id) else { return };
+        let Some(task) = self.tasks.get(id) else {
+            return;
+        };
         if let State::Sent { worker } = task.state {
-            self.outbox.send(worker, WorkerOrder::Abandon { call: id, evict });
+            self.outbox
+                .send(worker, WorkerOrder::Abandon { call: id, evict });
         }
         self.cancel_children(id);
         self.fail(id, error);
@@ -286,13 +342,17 @@ impl Head {
 
     pub(super) fn cancel_children(&mut self, parent: Id) {
         let children = self.children.remove(&parent).into_iter().flatten();
-        self.doomed.extend(children.map(|child| (child, Error::cancelled())));
+        self.doomed
+            .extend(children.map(|child| (child, Error::cancelled())));
     }
 
     /// Cancels the call that makes the result `id`.
     pub(super) fn cancel(&mut self, id: Id) {
         let is_cancellable = |&call: &Id| {
-            !matches!(self.tasks[call].target, Target::Constructor { .. } | Target::Kill(_))
+            !matches!(
+                self.tasks[call].target,
+                Target::Constructor { .. } | Target::Kill(_)
+            )
         };
         if let Some(call) = self.maker_of(id).filter(is_cancellable) {
             self.abort(call, Error::cancelled().in_task(self.name_of(call)), false);
@@ -301,8 +361,14 @@ impl Head {
 
     /// The unfinished call that makes the result `id`.
     pub(super) fn maker_of(&self, id: Id) -> Option<Id> {
-        let object = self.objects.get(id).filter(|object| object.outcome().is_none())?;
-        Some(Id { serial: id.serial - u64::from(object.part), ..id })
+        let object = self
+            .objects
+            .get(id)
+            .filter(|object| object.outcome().is_none())?;
+        Some(Id {
+            serial: id.serial - u64::from(object.part),
+            ..id
+        })
     }
 
     #[inline]
@@ -318,14 +384,18 @@ impl Head {
         let job = self.jobs.at(task.driver);
         job.progress.leave(&task);
         if task.state == State::Ready {
-            job.ready.forget_some(job.progress.ready, |id| self.tasks.get(id).is_some());
+            job.ready
+                .forget_some(job.progress.ready, |id| self.tasks.get(id).is_some());
         }
         if task.is_counted() {
             self.count(task.driver, |progress| progress.finished(has_succeeded));
         }
         if !self.children.is_empty() {
             self.children.remove(&id);
-            let siblings = task.parent.as_deref().and_then(|parent| self.children.get_mut(parent));
+            let siblings = task
+                .parent
+                .as_deref()
+                .and_then(|parent| self.children.get_mut(parent));
             if let Some(siblings) = siblings {
                 siblings.remove(&id);
             }
@@ -346,8 +416,14 @@ pub(super) fn send_run(
 ) -> u64 {
     let (mut total, mut in_frame) = (run.arguments.len() as u64, 0);
     for &input in inputs {
-        let Some(Ok(value)) = objects[input].outcome() else { unreachable!("a ready input") };
-        let bytes = if value.stored().is_some() { 100 } else { value.len() + 20 };
+        let Some(Ok(value)) = objects[input].outcome() else {
+            unreachable!("a ready input")
+        };
+        let bytes = if value.stored().is_some() {
+            100
+        } else {
+            value.len() + 20
+        };
         if in_frame > INPUT_FRAME_BYTES {
             outbox.send(worker, WorkerOrder::Inputs(std::mem::take(&mut run.inputs)));
             in_frame = 0;

@@ -101,9 +101,15 @@ impl std::fmt::Display for Departure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
             Self::Died { signal: None } => f.write_str("ended"),
-            Self::Died { signal: Some(number) } => {
+            Self::Died {
+                signal: Some(number),
+            } => {
                 let name = Signal::try_from(number).map_or("unnamed", Signal::as_str);
-                let hint = if name == "SIGSEGV" { ", as on a stack overflow" } else { "" };
+                let hint = if name == "SIGSEGV" {
+                    ", as on a stack overflow"
+                } else {
+                    ""
+                };
                 write!(f, "was killed by signal {number} ({name}){hint}")
             }
             Self::Silent(time) => write!(f, "was silent for {time:?}"),
@@ -125,7 +131,11 @@ impl Worker {
         Self {
             crew,
             node: NodeId(FxBuildHasher.hash_one(&node)),
-            site: Rc::new(Site { address, node, build: Rc::clone(build) }),
+            site: Rc::new(Site {
+                address,
+                node,
+                build: Rc::clone(build),
+            }),
             pid,
             slots: slots.max(1) as usize,
             phase: Phase::Serving,
@@ -180,7 +190,14 @@ impl Worker {
         if self.active() < self.slots {
             self.progressed_at = now;
         }
-        self.assigned.insert(id, Assignment { cost, depth, wait: None });
+        self.assigned.insert(
+            id,
+            Assignment {
+                cost,
+                depth,
+                wait: None,
+            },
+        );
         self.load += cost.nanos();
     }
 
@@ -191,13 +208,17 @@ impl Worker {
             self.set_wait(id, None);
         }
         self.exclusive.take_if(|exclusive| *exclusive == id);
-        let Some(assignment) = self.assigned.remove(id) else { return false };
+        let Some(assignment) = self.assigned.remove(id) else {
+            return false;
+        };
         self.load -= assignment.cost.nanos();
         true
     }
 
     fn set_wait(&mut self, id: Id, wait: Option<Option<Id>>) {
-        let Some(assignment) = self.assigned.get_mut(id) else { return };
+        let Some(assignment) = self.assigned.get_mut(id) else {
+            return;
+        };
         let was_waiting = std::mem::replace(&mut assignment.wait, wait.map(Box::new)).is_some();
         let (cost, depth) = (assignment.cost.nanos(), assignment.depth);
         if wait.is_some() && !was_waiting {
@@ -239,7 +260,9 @@ impl Worker {
 impl Head {
     #[inline]
     pub(super) fn hear_worker(&mut self, from: Origin, report: WorkerReport) {
-        let Some(worker) = self.workers.get_mut(&from) else { return };
+        let Some(worker) = self.workers.get_mut(&from) else {
+            return;
+        };
         match report {
             WorkerReport::Done(done) => {
                 worker.progress(self.now);
@@ -253,7 +276,11 @@ impl Head {
                 // If nothing could be given back, asking again at once would not help either.
                 let is_stalled =
                     worker.backlog == Backlog::Recalling { all: true } || ids.is_empty();
-                worker.backlog = if is_stalled { Backlog::Stalled } else { Backlog::Flowing };
+                worker.backlog = if is_stalled {
+                    Backlog::Stalled
+                } else {
+                    Backlog::Flowing
+                };
                 self.take_back(from, ids);
             }
             WorkerReport::Waiting { call, on } => {
@@ -329,8 +356,16 @@ impl Head {
         self.lose(held);
         let how = format!("the worker at {} {departure}", worker.site.address);
         let loss = Error::new(ErrorKind::WorkerDied, &how);
-        let timing = Timing { start_nanos: self.now.as_nanos() as u64, ..Timing::default() };
-        for id in worker.assigned.select(|id, _| self.tasks.get(id).is_some()).into_iter().rev() {
+        let timing = Timing {
+            start_nanos: self.now.as_nanos() as u64,
+            ..Timing::default()
+        };
+        for id in worker
+            .assigned
+            .select(|id, _| self.tasks.get(id).is_some())
+            .into_iter()
+            .rev()
+        {
             let (driver, function) = (self.tasks[id].driver, self.tasks[id].function);
             self.history.record(
                 driver,
@@ -361,6 +396,9 @@ impl Head {
         }
         let attempts = counted(task.deaths, "attempt");
         let text = format!("worker lost while running this task ({attempts}): {how}");
-        self.doomed.push((id, Error::new(ErrorKind::WorkerDied, text).in_task(self.name_of(id))));
+        self.doomed.push((
+            id,
+            Error::new(ErrorKind::WorkerDied, text).in_task(self.name_of(id)),
+        ));
     }
 }

@@ -46,7 +46,12 @@ fn is_safe_to_fork() -> bool {
     // Rust catches these two to report stack overflows, and the C library keeps 32 to 34.
     const HARMLESS: u64 = 1 << (libc::SIGSEGV - 1) | 1 << (libc::SIGBUS - 1) | 0b111 << 31;
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let field = |name| {
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name))
+            .map(str::trim)
+    };
     let handled = field("SigCgt:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
     field("Threads:") == Some("1") && handled.is_some_and(|signals| signals & !HARMLESS == 0)
 }
@@ -65,9 +70,14 @@ fn by_exec(lifeline: UnixStream) -> io::Result<Pid> {
     // Naming the hook keeps it in the executable.
     std::hint::black_box(&BEFORE_MAIN);
     let (mut command, mut arguments) = (Command::new("/proc/self/exe"), env::args_os());
-    command.arg0(arguments.next().unwrap_or_default()).args(arguments).process_group(0);
+    command
+        .arg0(arguments.next().unwrap_or_default())
+        .args(arguments)
+        .process_group(0);
     command.env(MARKER, fs::read_to_string("/proc/self/comm")?.trim_end());
-    Ok(Pid::from_raw(command.stdin(OwnedFd::from(lifeline)).spawn()?.id() as i32))
+    Ok(Pid::from_raw(
+        command.stdin(OwnedFd::from(lifeline)).spawn()?.id() as i32,
+    ))
 }
 
 type Constructor = extern "C" fn(c_int, *const *const c_char, *const *const c_char);
@@ -85,7 +95,9 @@ extern "C" fn before_main(
         static __init_array_end: [Constructor; 0];
     }
 
-    let Some(name) = env::var_os(MARKER) else { return };
+    let Some(name) = env::var_os(MARKER) else {
+        return;
+    };
     // SAFETY: no other thread exists yet.
     unsafe { env::remove_var(MARKER) };
     let _ = fs::write("/proc/self/comm", name.as_encoded_bytes());
@@ -117,8 +129,16 @@ fn let_go_of_descriptors(lifeline: RawFd) -> io::Result<()> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
     let numbers = fs::read_dir("/proc/self/fd")?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let kept = [libc::STDOUT_FILENO, libc::STDERR_FILENO, lifeline, null.as_raw_fd()];
-    for number in numbers.filter(|number| !kept.contains(number)).collect::<Vec<RawFd>>() {
+    let kept = [
+        libc::STDOUT_FILENO,
+        libc::STDERR_FILENO,
+        lifeline,
+        null.as_raw_fd(),
+    ];
+    for number in numbers
+        .filter(|number| !kept.contains(number))
+        .collect::<Vec<RawFd>>()
+    {
         // SAFETY: every descriptor stays open and valid for whatever owns it.
         unsafe {
             let flags = libc::fcntl(number, libc::F_GETFL);
@@ -126,7 +146,11 @@ fn let_go_of_descriptors(lifeline: RawFd) -> io::Result<()> {
                 libc::dup3(
                     null.as_raw_fd(),
                     number,
-                    if number == libc::STDIN_FILENO { 0 } else { libc::O_CLOEXEC },
+                    if number == libc::STDIN_FILENO {
+                        0
+                    } else {
+                        libc::O_CLOEXEC
+                    },
                 );
             }
         }

@@ -45,10 +45,18 @@ impl LocalCluster {
     pub(crate) fn start(config: &Config, build: &Build, token: &Token) -> Result<Self> {
         let folder = std::path::absolute(config.store_dir())?.join(folder_name());
         let config = config.clone().with_workers_fixed();
-        let plan =
-            Plan { config, build: build.clone(), token: token.clone(), folder: folder.clone() };
+        let plan = Plan {
+            config,
+            build: build.clone(),
+            token: token.clone(),
+            folder: folder.clone(),
+        };
         let (supervisor, lifeline) = launch::supervisor()?;
-        let cluster = Self { supervisor, lifeline, folder };
+        let cluster = Self {
+            supervisor,
+            lifeline,
+            folder,
+        };
         let started =
             frame::send(&cluster.lifeline, &plan).and_then(|()| frame::receive(&cluster.lifeline));
         let started: Result<()> =

@@ -57,7 +57,9 @@ pub(super) fn in_child(work: impl FnOnce() -> Result<()>) -> ! {
         // The runtime has ended before this process could join.
         Ok(Err(error)) if error.kind() == ErrorKind::HeadLost => exit(1),
         Ok(Err(error)) => {
-            warn(format_args!("dista: a process of local mode failed: {error}"));
+            warn(format_args!(
+                "dista: a process of local mode failed: {error}"
+            ));
             exit(1)
         }
         Err(_) => exit(101),
@@ -67,9 +69,17 @@ pub(super) fn in_child(work: impl FnOnce() -> Result<()>) -> ! {
 pub(super) fn run(lifeline: Stream) -> Result<()> {
     let signals = take_charge()?;
     // A broken link means that the driver or the head has gone, which is no news to anybody.
-    let Ok(plan) = frame::receive(&lifeline) else { return Ok(()) };
-    let mut supervisor =
-        Supervisor { plan, lifeline, signals, head: None, children: Vec::new(), quick_crashes: 0 };
+    let Ok(plan) = frame::receive(&lifeline) else {
+        return Ok(());
+    };
+    let mut supervisor = Supervisor {
+        plan,
+        lifeline,
+        signals,
+        head: None,
+        children: Vec::new(),
+        quick_crashes: 0,
+    };
     let _ = match supervisor.start() {
         Ok(()) => supervisor.serve(),
         Err(error) => frame::send(&supervisor.lifeline, &Err::<(), _>(error)),
@@ -90,10 +100,17 @@ fn take_charge() -> io::Result<SignalFd> {
         // SAFETY: neither disposition runs any code.
         unsafe { signal(number, disposition) }?;
     }
-    let watched =
-        SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    let watched = SigSet::from_iter([
+        Signal::SIGCHLD,
+        Signal::SIGTERM,
+        Signal::SIGINT,
+        Signal::SIGHUP,
+    ]);
     watched.thread_set_mask()?;
-    Ok(SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+    Ok(SignalFd::with_flags(
+        &watched,
+        SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
+    )?)
 }
 
 /// A child that has ended. nix's `waitpid` would reap one that a real-time signal killed, and then
@@ -107,9 +124,12 @@ fn reap_any() -> Option<(Pid, ExitStatus)> {
 
 fn on_new_thread(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
     thread::scope(|scope| {
-        let thread =
-            thread::Builder::new().stack_size(worker::STACK_BYTES).spawn_scoped(scope, work)?;
-        thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+        let thread = thread::Builder::new()
+            .stack_size(worker::STACK_BYTES)
+            .spawn_scoped(scope, work)?;
+        thread
+            .join()
+            .unwrap_or_else(|panic| panic::resume_unwind(panic))
     })
 }
 
@@ -122,11 +142,20 @@ impl Supervisor {
             .and_then(|()| Rendezvous::open(folder)?.listen(HEAD_SOCKET));
         let listener = listener.map_err(|cause| {
             let store = self.plan.config.store_dir();
-            Error::config(format!("cannot use DISTA_STORE_DIR {}: {cause}", store.display()))
+            Error::config(format!(
+                "cannot use DISTA_STORE_DIR {}: {cause}",
+                store.display()
+            ))
         })?;
         let (ours, theirs) = UnixStream::pair()?;
         let ours = self.head.insert(Stream::Unix(ours));
-        frame::send(&*ours, &Hello { origin: Origin::random(), role: Role::Supervisor })?;
+        frame::send(
+            &*ours,
+            &Hello {
+                origin: Origin::random(),
+                role: Role::Supervisor,
+            },
+        )?;
         self.fork(move |plan| {
             head::serve_local(
                 &plan.config,
@@ -143,7 +172,12 @@ impl Supervisor {
 
     fn fork_worker(&mut self) -> Result<()> {
         let is_repeat = self.quick_crashes > 0;
-        let serve = |Plan { config, build, token, folder }: &Plan| {
+        let serve = |Plan {
+                         config,
+                         build,
+                         token,
+                         folder,
+                     }: &Plan| {
             let Err(error) = worker::serve_local(config, build.clone(), token.clone(), folder);
             // The one before it has said why.
             if is_repeat { exit(1) } else { Err(error) }
@@ -184,7 +218,11 @@ impl Supervisor {
     fn serve(&mut self) -> io::Result<()> {
         frame::receive::<Result<Welcome>>(self.head())?.map_err(io::Error::other)?;
         loop {
-            let sources = [self.lifeline.as_fd(), self.signals.as_fd(), self.head().as_fd()];
+            let sources = [
+                self.lifeline.as_fd(),
+                self.signals.as_fd(),
+                self.head().as_fd(),
+            ];
             let mut watched = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
             uninterrupted(|| poll(&mut watched, PollTimeout::NONE))?;
             let [driver_is_gone, _, has_order] = watched.map(|source| source.any() == Some(true));
@@ -222,7 +260,10 @@ impl Supervisor {
             }
             SupervisorOrder::Kill(protocol::Pid(pid)) => {
                 // One that has been reaped has been reported, and its number may be another's.
-                let child = self.children.iter().find(|(child, _)| child.as_raw() as u32 == pid);
+                let child = self
+                    .children
+                    .iter()
+                    .find(|(child, _)| child.as_raw() as u32 == pid);
                 if let Some(&(child, _)) = child {
                     let _ = kill(child, Signal::SIGKILL);
                 }
@@ -234,7 +275,10 @@ impl Supervisor {
     fn report_exit(&self, pid: Pid, signal: Option<i32>) -> io::Result<()> {
         frame::send(
             self.head(),
-            &ToHead::Exited { pid: protocol::Pid(pid.as_raw() as u32), signal },
+            &ToHead::Exited {
+                pid: protocol::Pid(pid.as_raw() as u32),
+                signal,
+            },
         )
     }
 
@@ -271,18 +315,29 @@ impl Supervisor {
                 let _ = self.was_told_to_end();
             }
         }
-        self.children.iter().for_each(|&(child, _)| _ = killpg(child, Signal::SIGKILL));
+        self.children
+            .iter()
+            .for_each(|&(child, _)| _ = killpg(child, Signal::SIGKILL));
         let _ = fs::remove_dir_all(&self.plan.folder);
         // What left its group has become our child by now, or does when its parent dies.
         let list = format!("/proc/self/task/{}/children", std::process::id());
-        while let Some(orphans) =
-            fs::read_to_string(&list).ok().filter(|orphans| !orphans.is_empty())
+        while let Some(orphans) = fs::read_to_string(&list)
+            .ok()
+            .filter(|orphans| !orphans.is_empty())
         {
-            let orphans =
-                orphans.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw);
-            let killed: Vec<_> =
-                orphans.filter(|&orphan| kill(orphan, Signal::SIGKILL).is_ok()).collect();
-            if killed.iter().filter(|&&orphan| waitpid(orphan, None).is_ok()).count() == 0 {
+            let orphans = orphans
+                .split_whitespace()
+                .filter_map(|pid| pid.parse().ok())
+                .map(Pid::from_raw);
+            let killed: Vec<_> = orphans
+                .filter(|&orphan| kill(orphan, Signal::SIGKILL).is_ok())
+                .collect();
+            if killed
+                .iter()
+                .filter(|&&orphan| waitpid(orphan, None).is_ok())
+                .count()
+                == 0
+            {
                 break;
             }
         }

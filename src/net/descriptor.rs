@@ -21,8 +21,12 @@ pub(crate) fn receive(stream: &Stream) -> io::Result<File> {
     let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
     let (socket, mut buffers) = (stream.as_fd().as_raw_fd(), [IoSliceMut::new(&mut byte)]);
     let rights = uninterrupted(|| {
-        let message =
-            recvmsg::<()>(socket, &mut buffers, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+        let message = recvmsg::<()>(
+            socket,
+            &mut buffers,
+            Some(&mut space),
+            MsgFlags::MSG_CMSG_CLOEXEC,
+        )?;
         Ok(message.cmsgs()?.next())
     });
     match rights? {
@@ -51,7 +55,8 @@ mod tests {
     fn signals_do_not_end_the_wait_for_a_file() {
         let (near, far) = UnixStream::pair().unwrap();
         // With a time limit, the kernel restarts no read.
-        near.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        near.set_read_timeout(Some(Duration::from_secs(60)))
+            .unwrap();
         let was_handled = Arc::new(AtomicBool::new(false));
         signal_hook::flag::register(SIGUSR2, Arc::clone(&was_handled)).unwrap();
         let reader = thread::spawn(move || receive(&Stream::Unix(near)));

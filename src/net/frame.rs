@@ -95,7 +95,11 @@ impl FrameReader {
             Ok(0) => Err(closed()),
             Ok(count) => {
                 self.end += count;
-                Ok(if self.end == self.buffer.len() { Fill::Full } else { Fill::Some })
+                Ok(if self.end == self.buffer.len() {
+                    Fill::Full
+                } else {
+                    Fill::Some
+                })
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Fill::Nothing),
             Err(error) => Err(error),
@@ -112,7 +116,8 @@ impl FrameReader {
             self.buffer = Vec::new();
         }
         if self.end == self.buffer.len() || was_full && self.buffer.len() < FULL_BUFFER_BYTES {
-            self.buffer.resize((self.buffer.len() * 2).max(FIRST_BUFFER_BYTES), 0);
+            self.buffer
+                .resize((self.buffer.len() * 2).max(FIRST_BUFFER_BYTES), 0);
         }
     }
 
@@ -122,7 +127,9 @@ impl FrameReader {
         let Some((header, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
             return Ok(None);
         };
-        let Some(body) = rest.get(..body_len(*header)?) else { return Ok(None) };
+        let Some(body) = rest.get(..body_len(*header)?) else {
+            return Ok(None);
+        };
         self.start += HEADER_BYTES + body.len();
         decode(body).map(Some)
     }
@@ -135,7 +142,10 @@ fn closed() -> io::Error {
 fn body_len(header: [u8; HEADER_BYTES]) -> io::Result<usize> {
     match u32::from_le_bytes(header) as usize {
         len @ ..=MAX_FRAME_BYTES => Ok(len),
-        _ => Err(io::Error::new(ErrorKind::InvalidData, "a frame is too long")),
+        _ => Err(io::Error::new(
+            ErrorKind::InvalidData,
+            "a frame is too long",
+        )),
     }
 }
 
@@ -143,7 +153,10 @@ fn body_len(header: [u8; HEADER_BYTES]) -> io::Result<usize> {
 fn decode<M: DeserializeOwned>(body: &[u8]) -> io::Result<M> {
     match postcard::take_from_bytes(body) {
         Ok((message, [])) => Ok(message),
-        _ => Err(io::Error::new(ErrorKind::InvalidData, "a frame is malformed")),
+        _ => Err(io::Error::new(
+            ErrorKind::InvalidData,
+            "a frame is malformed",
+        )),
     }
 }
 
@@ -157,10 +170,12 @@ pub(crate) fn send(mut sink: impl Write, message: &impl Serialize) -> io::Result
 /// Reads one message from a blocking socket, and nothing beyond it.
 pub(crate) fn receive<M: DeserializeOwned>(mut source: impl Read) -> io::Result<M> {
     let mut header = [0; HEADER_BYTES];
-    source.read_exact(&mut header).map_err(|error| match error.kind() {
-        ErrorKind::UnexpectedEof => closed(),
-        _ => error,
-    })?;
+    source
+        .read_exact(&mut header)
+        .map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => closed(),
+            _ => error,
+        })?;
     let len = body_len(header)?;
     let mut body = Vec::with_capacity(len.min(FULL_BUFFER_BYTES));
     if source.take(len as u64).read_to_end(&mut body)? < len {
@@ -181,7 +196,8 @@ mod tests {
             let text = |_| "x".repeat(random.usize(..1 << 14) >> random.u32(..14));
             let sent: Vec<String> = (0..20).map(text).collect();
             let mut wire = Vec::new();
-            sent.iter().for_each(|message| send(&mut wire, message).unwrap());
+            sent.iter()
+                .for_each(|message| send(&mut wire, message).unwrap());
 
             let (mut reader, mut rest, mut received) = (FrameReader::default(), &wire[..], vec![]);
             while !rest.is_empty() {
@@ -197,7 +213,11 @@ mod tests {
         for seed in 0..20_000 {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut wire: Vec<u8> = (0..64).map(|_| random.u8(..) >> random.u32(..8)).collect();
-            let claimed = if random.bool() { random.u32(..61) } else { random.u32(..) };
+            let claimed = if random.bool() {
+                random.u32(..61)
+            } else {
+                random.u32(..)
+            };
             wire[..4].copy_from_slice(&claimed.to_le_bytes());
 
             let mut reader = FrameReader::default();

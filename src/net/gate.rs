@@ -62,12 +62,18 @@ impl<G: Guard> Gate<G> {
     /// Guards `listeners` for the rest of the process's life.
     pub(crate) fn spawn(listeners: Vec<Listener>, guard: G) -> io::Result<()> {
         listeners.iter().try_for_each(Listener::set_nonblocking)?;
-        let mut gate = Self { listeners, guard, strangers: VecDeque::new() };
-        thread::Builder::new().name("dista-gate".into()).spawn(move || {
-            loop {
-                gate.turn();
-            }
-        })?;
+        let mut gate = Self {
+            listeners,
+            guard,
+            strangers: VecDeque::new(),
+        };
+        thread::Builder::new()
+            .name("dista-gate".into())
+            .spawn(move || {
+                loop {
+                    gate.turn();
+                }
+            })?;
         Ok(())
     }
 
@@ -77,7 +83,11 @@ impl<G: Guard> Gate<G> {
         let now = Instant::now();
         for &has_spoken in strangers {
             let mut stranger = self.strangers.pop_front().expect("one flag for each");
-            match if has_spoken { self.hear(&mut stranger) } else { Verdict::Undecided } {
+            match if has_spoken {
+                self.hear(&mut stranger)
+            } else {
+                Verdict::Undecided
+            } {
                 Verdict::Undecided if now < stranger.deadline => self.strangers.push_back(stranger),
                 Verdict::Admit if stranger.stream.set_nonblocking(false).is_ok() => {
                     self.guard.admit(stranger.stream, stranger.opening);
@@ -93,11 +103,20 @@ impl<G: Guard> Gate<G> {
     /// Which of the listeners, then which of the strangers, have something to read.
     fn wait(&self) -> Vec<bool> {
         let listeners = self.listeners.iter().map(AsFd::as_fd);
-        let strangers = self.strangers.iter().map(|stranger| stranger.stream.as_fd());
-        let mut watched: Vec<_> =
-            listeners.chain(strangers).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let strangers = self
+            .strangers
+            .iter()
+            .map(|stranger| stranger.stream.as_fd());
+        let mut watched: Vec<_> = listeners
+            .chain(strangers)
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+            .collect();
         let timeout = self.strangers.front().map(|oldest| {
-            oldest.deadline.saturating_duration_since(Instant::now()).as_millis() as u16 + 1
+            oldest
+                .deadline
+                .saturating_duration_since(Instant::now())
+                .as_millis() as u16
+                + 1
         });
         // After an interruption nothing is marked, and the next turn waits again.
         let _ = poll(&mut watched, PollTimeout::from(timeout));
@@ -113,20 +132,33 @@ impl<G: Guard> Gate<G> {
                 return thread::sleep(ACCEPT_PAUSE);
             }
         };
-        if let Ok(visit) = stream.set_nonblocking(true).and_then(|()| self.guard.greet(&stream)) {
+        if let Ok(visit) = stream
+            .set_nonblocking(true)
+            .and_then(|()| self.guard.greet(&stream))
+        {
             if self.strangers.len() == MAX_STRANGERS {
                 self.strangers.pop_front();
             }
             let deadline = Instant::now() + PATIENCE;
-            self.strangers.push_back(Stranger { stream, visit, opening: Vec::new(), deadline });
+            self.strangers.push_back(Stranger {
+                stream,
+                visit,
+                opening: Vec::new(),
+                deadline,
+            });
         }
     }
 
     fn hear(&mut self, stranger: &mut Stranger<G::Visit>) -> Verdict {
         let room = G::OPENING_BYTES - stranger.opening.len();
-        let read = (&stranger.stream).take(room as u64).read_to_end(&mut stranger.opening);
+        let read = (&stranger.stream)
+            .take(room as u64)
+            .read_to_end(&mut stranger.opening);
         let may_say_more = read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        match self.guard.judge(&stranger.visit, &stranger.opening, &stranger.stream) {
+        match self
+            .guard
+            .judge(&stranger.visit, &stranger.opening, &stranger.stream)
+        {
             Verdict::Undecided if !may_say_more => Verdict::Reject,
             verdict => verdict,
         }

@@ -45,7 +45,9 @@ fn greeting() -> Greeting {
 
 fn proof(token: &Token, prover: Side, listener: &[u8], dialler: &[u8]) -> Hmac<Sha256> {
     let mac = Hmac::new_from_slice(token.secret()).expect("HMAC takes any key");
-    mac.chain_update([prover as u8]).chain_update(listener).chain_update(dialler)
+    mac.chain_update([prover as u8])
+        .chain_update(listener)
+        .chain_update(dialler)
 }
 
 /// Shakes hands with the listener called `peer`. Leaves a read timeout on `stream`.
@@ -59,7 +61,9 @@ pub(crate) fn dial(mut stream: &Stream, token: &Token, peer: &str) -> Result<()>
     let (ours, mut theirs) = (greeting(), [0; GREETING_BYTES]);
     stream.read_exact(&mut theirs).map_err(broken)?;
     if !theirs.starts_with(MAGIC) {
-        return Err(Error::config(format!("what listens at {peer} is not dista")));
+        return Err(Error::config(format!(
+            "what listens at {peer} is not dista"
+        )));
     }
     let version = u16::from_le_bytes([theirs[MAGIC.len()], theirs[MAGIC.len() + 1]]);
     if version != VERSION {
@@ -70,8 +74,12 @@ pub(crate) fn dial(mut stream: &Stream, token: &Token, peer: &str) -> Result<()>
         return Err(Error::new(ErrorKind::Mismatch, text));
     }
 
-    let our_proof = proof(token, Side::Dialler, &theirs, &ours).finalize().into_bytes();
-    stream.write_all(&[&ours[..], &our_proof].concat()).map_err(broken)?;
+    let our_proof = proof(token, Side::Dialler, &theirs, &ours)
+        .finalize()
+        .into_bytes();
+    stream
+        .write_all(&[&ours[..], &our_proof].concat())
+        .map_err(broken)?;
     let mut their_proof = [0; PROOF_BYTES];
     stream.read_exact(&mut their_proof).map_err(broken)?;
     proof(token, Side::Listener, &theirs, &ours).verify_slice(&their_proof).map_err(|_| {
@@ -101,19 +109,30 @@ impl<F: FnMut(Stream) + Send + 'static> Guard for TokenGuard<F> {
     }
 
     fn judge(&mut self, ours: &Greeting, opening: &[u8], mut stream: &Stream) -> Verdict {
-        if !opening.iter().zip(&ours[..PREFIX_BYTES]).all(|(theirs, ours)| theirs == ours) {
+        if !opening
+            .iter()
+            .zip(&ours[..PREFIX_BYTES])
+            .all(|(theirs, ours)| theirs == ours)
+        {
             return Verdict::Reject;
         }
         if opening.len() < Self::OPENING_BYTES {
             return Verdict::Undecided;
         }
         let (theirs, their_proof) = opening.split_at(GREETING_BYTES);
-        if proof(&self.token, Side::Dialler, ours, theirs).verify_slice(their_proof).is_err() {
+        if proof(&self.token, Side::Dialler, ours, theirs)
+            .verify_slice(their_proof)
+            .is_err()
+        {
             let _ = stream.write_all(&[0; PROOF_BYTES]);
             return Verdict::Reject;
         }
-        let our_proof = proof(&self.token, Side::Listener, ours, theirs).finalize().into_bytes();
-        stream.write_all(&our_proof).map_or(Verdict::Reject, |()| Verdict::Admit)
+        let our_proof = proof(&self.token, Side::Listener, ours, theirs)
+            .finalize()
+            .into_bytes();
+        stream
+            .write_all(&our_proof)
+            .map_or(Verdict::Reject, |()| Verdict::Admit)
     }
 
     fn admit(&mut self, stream: Stream, _: Vec<u8>) {
@@ -134,7 +153,10 @@ mod tests {
 
     #[test]
     fn only_the_exact_answer_to_this_challenge_is_admitted() {
-        let mut guard = TokenGuard { token: Token::random(), admit: drop };
+        let mut guard = TokenGuard {
+            token: Token::random(),
+            admit: drop,
+        };
         for seed in 0..500 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (near, _far) = pair();
@@ -145,10 +167,18 @@ mod tests {
             let part = &opening[..random.usize(..opening.len())];
             assert_eq!(guard.judge(&challenge, part, &near), Verdict::Undecided);
             assert_eq!(guard.judge(&challenge, &opening, &near), Verdict::Admit);
-            assert_eq!(guard.judge(&greeting(), &opening, &near), Verdict::Reject, "replayed");
+            assert_eq!(
+                guard.judge(&greeting(), &opening, &near),
+                Verdict::Reject,
+                "replayed"
+            );
             let byte = random.usize(..opening.len());
             opening[byte] ^= 1 << random.u32(..8);
-            assert_eq!(guard.judge(&challenge, &opening, &near), Verdict::Reject, "seed {seed}");
+            assert_eq!(
+                guard.judge(&challenge, &opening, &near),
+                Verdict::Reject,
+                "seed {seed}"
+            );
         }
     }
 
@@ -164,11 +194,18 @@ mod tests {
     fn a_dialler_refuses_another_version_and_a_listener_without_the_token() {
         let mut newer = greeting();
         newer[MAGIC.len()] += 1;
-        for (opening, kind) in [(newer, ErrorKind::Mismatch), (greeting(), ErrorKind::Unauthorized)]
-        {
+        for (opening, kind) in [
+            (newer, ErrorKind::Mismatch),
+            (greeting(), ErrorKind::Unauthorized),
+        ] {
             let (near, far) = pair();
-            (&far).write_all(&[&opening[..], &[7; PROOF_BYTES]].concat()).unwrap();
-            assert_eq!(dial(&near, &Token::random(), "there").unwrap_err().kind(), kind);
+            (&far)
+                .write_all(&[&opening[..], &[7; PROOF_BYTES]].concat())
+                .unwrap();
+            assert_eq!(
+                dial(&near, &Token::random(), "there").unwrap_err().kind(),
+                kind
+            );
         }
     }
 }

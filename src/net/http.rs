@@ -38,15 +38,22 @@ pub(crate) fn serve_metrics(
     let (queue, scrapes) = bounded::<Scrape>(MAX_WAITING);
     spawn("metrics", move || serve(&hidden, &render))?;
     // A relay that fails hangs up, which is all that its client could be told.
-    spawn("relay", move || scrapes.iter().for_each(|scrape| _ = scrape.relay(&socket)))?;
+    spawn("relay", move || {
+        scrapes.iter().for_each(|scrape| _ = scrape.relay(&socket))
+    })?;
     Gate::spawn(vec![Listener::Tcp(listener)], Requests(queue))
 }
 
 fn serve(listener: &UnixListener, render: &impl Fn() -> String) -> ! {
     // A server stops accepting for good when descriptors run out, so another takes its place.
     loop {
-        if let Ok(Ok(server)) = listener.try_clone().map(|it| Server::from_listener(it, None)) {
-            server.incoming_requests().for_each(|request| _ = answer(request, render));
+        if let Ok(Ok(server)) = listener
+            .try_clone()
+            .map(|it| Server::from_listener(it, None))
+        {
+            server
+                .incoming_requests()
+                .for_each(|request| _ = answer(request, render));
         }
         thread::sleep(RESTART_PAUSE);
     }
@@ -58,9 +65,9 @@ fn answer(request: Request, render: impl Fn() -> String) -> io::Result<()> {
         (Some("/metrics"), Method::Get | Method::Head) => {
             Response::from_data(render()).with_header(header("Content-Type", PROMETHEUS_TEXT))
         }
-        (Some("/metrics"), _) => {
-            Response::from_data([]).with_status_code(405).with_header(header("Allow", "GET, HEAD"))
-        }
+        (Some("/metrics"), _) => Response::from_data([])
+            .with_status_code(405)
+            .with_header(header("Allow", "GET, HEAD")),
         _ => Response::from_string("try /metrics\n").with_status_code(404),
     };
     request.respond(response.with_chunked_threshold(usize::MAX))
@@ -79,14 +86,21 @@ impl SocketPath {
     fn new_in(folder: &Path) -> io::Result<(UnixListener, Self)> {
         let path = folder.join(format!("dista-{}.http", Origin::random()));
         let listener = UnixListener::bind(&path)?;
-        let file = File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(&path);
+        let file = File::options()
+            .read(true)
+            .custom_flags(OFlag::O_PATH.bits())
+            .open(&path);
         fs::remove_file(path)?;
         Ok((listener, Self(file?)))
     }
 
     fn connect(&self) -> io::Result<Stream> {
         // tiny_http panics unless there are descriptors for this end, its own and a copy of that.
-        drop([self.0.try_clone()?, self.0.try_clone()?, self.0.try_clone()?]);
+        drop([
+            self.0.try_clone()?,
+            self.0.try_clone()?,
+            self.0.try_clone()?,
+        ]);
         UnixStream::connect(format!("/proc/self/fd/{}", self.0.as_raw_fd())).map(Stream::Unix)
     }
 }
@@ -105,7 +119,10 @@ impl Scrape {
         let mut response = Vec::new();
         server.read_to_end(&mut response)?;
         // tiny_http will not send this header, and without it clients reuse the connection.
-        let status = response.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
+        let status = response
+            .split_inclusive(|&byte| byte == b'\n')
+            .next()
+            .unwrap_or_default();
         let response = [status, b"Connection: close\r\n", &response[status.len()..]].concat();
         self.client.set_write_timeout(Some(RELAY_PATIENCE))?;
         (&self.client).write_all(&response)
@@ -132,7 +149,11 @@ impl Guard for Requests {
         };
         if !text.lines().any(str::is_empty) {
             Verdict::Undecided
-        } else if text.lines().next().is_some_and(|line| is_http_1(line.trim())) {
+        } else if text
+            .lines()
+            .next()
+            .is_some_and(|line| is_http_1(line.trim()))
+        {
             Verdict::Admit
         } else {
             Verdict::Reject
@@ -141,7 +162,10 @@ impl Guard for Requests {
 
     fn admit(&mut self, client: Stream, opening: Vec<u8>) {
         let request_line = String::from_utf8_lossy(&opening).lines().take(1).collect();
-        let _ = self.0.try_send(Scrape { client, request_line });
+        let _ = self.0.try_send(Scrape {
+            client,
+            request_line,
+        });
     }
 }
 
@@ -167,7 +191,9 @@ pub(crate) fn try_metrics(
         let port = listener.local_addr()?.port();
         serve_metrics(listener, render).map(|()| port)
     });
-    served.inspect_err(|cause| warn(format_args!("dista: no metrics on port {port}: {cause}"))).ok()
+    served
+        .inspect_err(|cause| warn(format_args!("dista: no metrics on port {port}: {cause}")))
+        .ok()
 }
 
 #[cfg(test)]

@@ -29,11 +29,17 @@ pub(crate) fn join(
 ) -> Result<(Stream, Welcome)> {
     let (deadline, mut pause) = (Instant::now() + patience, FIRST_PAUSE);
     loop {
-        let joined = address::connect(address).map_err(Error::from).and_then(|stream| {
-            let welcome =
-                greet(&stream, token, &format!("the head at {address}"), &hello(&stream))?;
-            Ok((stream, welcome))
-        });
+        let joined = address::connect(address)
+            .map_err(Error::from)
+            .and_then(|stream| {
+                let welcome = greet(
+                    &stream,
+                    token,
+                    &format!("the head at {address}"),
+                    &hello(&stream),
+                )?;
+                Ok((stream, welcome))
+            });
         match joined {
             Err(cause) if cause.kind() == ErrorKind::Io && Instant::now() >= deadline => {
                 let time = match patience {

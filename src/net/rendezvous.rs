@@ -40,7 +40,9 @@ impl Rendezvous {
 
     /// A socket's path may have only 107 bytes, so it starts at the open folder.
     fn path(&self, name: impl AsRef<Path>) -> PathBuf {
-        Path::new("/proc/self/fd").join(self.folder.as_raw_fd().to_string()).join(name)
+        Path::new("/proc/self/fd")
+            .join(self.folder.as_raw_fd().to_string())
+            .join(name)
     }
 
     pub(crate) fn listen(&self, name: &str) -> io::Result<Listener> {
@@ -65,7 +67,9 @@ impl Rendezvous {
                 let made = entry.metadata().and_then(|metadata| metadata.modified());
                 made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age > SWEEP_AGE))
             };
-            let Some(name) = name.to_str().filter(|name| name.starts_with(PREFIX) && is_old())
+            let Some(name) = name
+                .to_str()
+                .filter(|name| name.starts_with(PREFIX) && is_old())
             else {
                 continue;
             };

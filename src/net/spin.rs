@@ -23,7 +23,11 @@ pub(crate) struct Spinner {
 
 impl Spinner {
     pub(crate) fn new() -> Self {
-        Self { resting_until: Instant::now(), rest: SHORTEST_REST, quiet_polls: 0 }
+        Self {
+            resting_until: Instant::now(),
+            rest: SHORTEST_REST,
+            quiet_polls: 0,
+        }
     }
 
     /// Repeats `attempt` for a moment. Returns whether it succeeded.
@@ -50,7 +54,11 @@ impl Spinner {
 
     fn take_rest(&mut self, now: Instant) {
         let was_quiet = std::mem::take(&mut self.quiet_polls) > QUIET_POLLS;
-        self.rest = if was_quiet { SHORTEST_REST } else { (self.rest * 2).min(LONGEST_REST) };
+        self.rest = if was_quiet {
+            SHORTEST_REST
+        } else {
+            (self.rest * 2).min(LONGEST_REST)
+        };
         self.resting_until = now + self.rest;
     }
 }

@@ -46,8 +46,14 @@ impl Stream {
 
     /// Prepares it to carry large values. TCP sizes its own buffers.
     pub(crate) fn expect_bulk(&self) -> io::Result<()> {
-        let Self::Unix(socket) = self else { return Ok(()) };
-        Ok(socket::setsockopt(socket, sockopt::SndBuf, &UNIX_STREAM_BUFFER_BYTES)?)
+        let Self::Unix(socket) = self else {
+            return Ok(());
+        };
+        Ok(socket::setsockopt(
+            socket,
+            sockopt::SndBuf,
+            &UNIX_STREAM_BUFFER_BYTES,
+        )?)
     }
 
     pub(crate) fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
@@ -64,7 +70,11 @@ impl Stream {
 
     fn send(&self, bytes: &[u8], flags: MsgFlags) -> io::Result<usize> {
         // The program may not ignore SIGPIPE, and a guest must not change that.
-        Ok(socket::send(self.as_fd().as_raw_fd(), bytes, flags | MsgFlags::MSG_NOSIGNAL)?)
+        Ok(socket::send(
+            self.as_fd().as_raw_fd(),
+            bytes,
+            flags | MsgFlags::MSG_NOSIGNAL,
+        )?)
     }
 
     /// Fails only on a socket that has already ended, which is what the caller wants.
@@ -81,7 +91,9 @@ impl AsFd for Stream {
 
 impl Read for &Stream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        Ok(uninterrupted(|| socket::recv(self.as_fd().as_raw_fd(), buffer, MsgFlags::empty()))?)
+        Ok(uninterrupted(|| {
+            socket::recv(self.as_fd().as_raw_fd(), buffer, MsgFlags::empty())
+        })?)
     }
 }
 

@@ -24,7 +24,10 @@ pub(crate) struct Token {
 impl Token {
     /// One that only this process and its children know.
     pub(crate) fn random() -> Self {
-        Self { secret: hex(&random_bytes::<32>()), source: "this process".into() }
+        Self {
+            secret: hex(&random_bytes::<32>()),
+            source: "this process".into(),
+        }
     }
 
     /// The configured token, or else the user's own, which is made on first use.
@@ -35,7 +38,9 @@ impl Token {
             (None, None) => {
                 let remedy = "set DISTA_TOKEN or DISTA_TOKEN_FILE";
                 let file = default_file().ok_or_else(|| {
-                    Error::config(format!("there is no home folder to keep a token in; {remedy}"))
+                    Error::config(format!(
+                        "there is no home folder to keep a token in; {remedy}"
+                    ))
                 })?;
                 create_if_missing(&file).map_err(|cause| {
                     Error::config(format!("cannot make {}: {cause}; {remedy}", file.display()))
@@ -47,7 +52,9 @@ impl Token {
 
     fn read(file: &Path, source: String) -> Result<Self> {
         let secret = fs::read_to_string(file).map_err(|cause| {
-            Error::config(format!("cannot read the token in {source}: {cause}; {WHAT_TO_GIVE}"))
+            Error::config(format!(
+                "cannot read the token in {source}: {cause}; {WHAT_TO_GIVE}"
+            ))
         })?;
         Self::new(&secret, source)
     }
@@ -55,8 +62,13 @@ impl Token {
     fn new(secret: &str, source: String) -> Result<Self> {
         // Editors add line ends and byte order marks.
         match secret.trim_start_matches('\u{feff}').trim() {
-            "" => Err(Error::config(format!("the token in {source} is empty; {WHAT_TO_GIVE}"))),
-            secret => Ok(Self { secret: secret.to_owned(), source }),
+            "" => Err(Error::config(format!(
+                "the token in {source} is empty; {WHAT_TO_GIVE}"
+            ))),
+            secret => Ok(Self {
+                secret: secret.to_owned(),
+                source,
+            }),
         }
     }
 
@@ -68,7 +80,11 @@ impl Token {
 fn default_file() -> Option<PathBuf> {
     let xdg = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
     let folder = xdg.filter(|path| path.is_absolute());
-    Some(folder.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("dista/token"))
+    Some(
+        folder
+            .or_else(|| Some(std::env::home_dir()?.join(".config")))?
+            .join("dista/token"),
+    )
 }
 
 /// Roles start together, so the file appears whole or not at all, and the first one stays.
@@ -76,9 +92,16 @@ fn create_if_missing(file: &Path) -> io::Result<()> {
     if file.try_exists()? {
         return Ok(());
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(file.parent().expect("in a folder"))?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(file.parent().expect("in a folder"))?;
     let draft = file.with_extension(Origin::random().to_string());
-    let mut writer = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+    let mut writer = OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&draft)?;
     let linked = writeln!(writer, "{}", Token::random().secret)
         .and_then(|()| writer.sync_all())
         .and_then(|()| fs::hard_link(&draft, file));

@@ -60,11 +60,16 @@ const POLLING: u8 = 3;
 impl Waker {
     pub(crate) fn current() -> Self {
         thread_local!(static CURRENT: Waker = Waker::new());
-        CURRENT.try_with(Self::clone).unwrap_or_else(|_| Self::new())
+        CURRENT
+            .try_with(Self::clone)
+            .unwrap_or_else(|_| Self::new())
     }
 
     fn new() -> Self {
-        Self(Arc::new(Waiter { state: AtomicU8::new(AWAKE), thread: thread::current() }))
+        Self(Arc::new(Waiter {
+            state: AtomicU8::new(AWAKE),
+            thread: thread::current(),
+        }))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -77,7 +82,9 @@ impl Waker {
 
     /// Whether the thread may sleep, which it may not if it was woken since it last looked.
     fn prepare(&self, sleep: u8) -> bool {
-        self.state().compare_exchange(AWAKE, sleep, SeqCst, SeqCst).is_ok()
+        self.state()
+            .compare_exchange(AWAKE, sleep, SeqCst, SeqCst)
+            .is_ok()
     }
 }
 
@@ -117,8 +124,17 @@ impl Uplink {
         Ok(Arc::new(Self {
             stream,
             keepalive: welcome.keepalive,
-            outbox: Outbox { frames: FrameWriter::default(), flushed_at: Instant::now() }.into(),
-            inbox: Inbox { frames, messages, spinner }.into(),
+            outbox: Outbox {
+                frames: FrameWriter::default(),
+                flushed_at: Instant::now(),
+            }
+            .into(),
+            inbox: Inbox {
+                frames,
+                messages,
+                spinner,
+            }
+            .into(),
             followers: Mutex::default(),
             follower_count: AtomicUsize::new(0),
             leader_bell: bell()?,
@@ -243,7 +259,10 @@ impl Uplink {
     }
 
     fn try_lead(&self) -> Option<MutexGuard<'_, Inbox>> {
-        self.inbox.try_lock().ok().filter(|_| !self.is_closed.load(Relaxed))
+        self.inbox
+            .try_lock()
+            .ok()
+            .filter(|_| !self.is_closed.load(Relaxed))
     }
 
     fn lead(
@@ -358,7 +377,9 @@ impl Uplink {
         nap: Duration,
     ) -> io::Result<JoinHandle<()>> {
         let uplink = Arc::clone(self);
-        thread::Builder::new().name("dista-pump".into()).spawn(move || uplink.pump(&*handler, nap))
+        thread::Builder::new()
+            .name("dista-pump".into())
+            .spawn(move || uplink.pump(&*handler, nap))
     }
 
     fn pump(&self, handler: &dyn Handler, nap: Duration) {
@@ -370,14 +391,19 @@ impl Uplink {
             let now = Instant::now();
             if now >= next_beat {
                 next_beat = now + beat;
-                silent_beats =
-                    if self.has_heard.swap(false, Relaxed) { 0 } else { silent_beats + 1 };
+                silent_beats = if self.has_heard.swap(false, Relaxed) {
+                    0
+                } else {
+                    silent_beats + 1
+                };
                 if silent_beats >= BEATS_PER_KEEPALIVE {
                     return self.close(handler, &format!("it was silent for {:?}", self.keepalive));
                 }
                 lock(&self.outbox).frames.push(&ToHead::Heartbeat);
             }
-            let due = handler.tick(now).map_or(next_beat, |due| due.min(next_beat));
+            let due = handler
+                .tick(now)
+                .map_or(next_beat, |due| due.min(next_beat));
             // A busy thread that has just written will write again, which spares the head a wake-up.
             let since_write = lock(&self.outbox).flushed_at.elapsed();
             if was_active && since_write < nap {
@@ -402,7 +428,10 @@ impl Uplink {
     /// A link with no pump, and the head's end of it.
     pub(crate) fn unattended() -> (Arc<Self>, std::os::unix::net::UnixStream) {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
-        let welcome = Welcome { keepalive: Duration::from_secs(10), now: Duration::ZERO };
+        let welcome = Welcome {
+            keepalive: Duration::from_secs(10),
+            now: Duration::ZERO,
+        };
         (Self::new(Stream::Unix(ours), welcome).unwrap(), theirs)
     }
 }

@@ -82,7 +82,8 @@ impl Options {
     }
 
     pub(crate) fn timeout(&self) -> Option<Duration> {
-        self.timeout_micros.map(|micros| Duration::from_micros(micros.get()))
+        self.timeout_micros
+            .map(|micros| Duration::from_micros(micros.get()))
     }
 }
 

@@ -214,7 +214,9 @@ wraps!(
 
 impl Answer {
     pub(crate) fn into_stats(self) -> Stats {
-        let Self::Status(stats) = self else { unreachable!("the answer to `Query::Status`") };
+        let Self::Status(stats) = self else {
+            unreachable!("the answer to `Query::Status`")
+        };
         stats
     }
 
@@ -226,7 +228,9 @@ impl Answer {
     }
 
     pub(crate) fn into_locations(self) -> Vec<Result<Value>> {
-        let Self::Located(values) = self else { unreachable!("the answer to `Query::Locate`") };
+        let Self::Located(values) = self else {
+            unreachable!("the answer to `Query::Locate`")
+        };
         values
     }
 }

@@ -22,7 +22,10 @@ impl From<&[u8]> for Payload {
         match bytes.get_mut(..source.len()) {
             Some(prefix) => {
                 prefix.copy_from_slice(source);
-                Self::Short { len: source.len() as u8, bytes }
+                Self::Short {
+                    len: source.len() as u8,
+                    bytes,
+                }
             }
             None => Self::Long(source.into()),
         }
@@ -31,7 +34,10 @@ impl From<&[u8]> for Payload {
 
 impl Default for Payload {
     fn default() -> Self {
-        Self::Short { len: 0, bytes: [0; SHORT_BYTES] }
+        Self::Short {
+            len: 0,
+            bytes: [0; SHORT_BYTES],
+        }
     }
 }
 

@@ -25,7 +25,11 @@ pub(crate) struct Hello {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Role {
     Driver(Member),
-    Worker { member: Member, address: String, slots: u32 },
+    Worker {
+        member: Member,
+        address: String,
+        slots: u32,
+    },
     Admin,
     Supervisor,
 }
@@ -40,7 +44,11 @@ pub(crate) struct Member {
 
 impl Member {
     pub(crate) fn this_process(build: Build, config: &Config) -> Self {
-        Self { build, node: config.node(), pid: Pid(std::process::id()) }
+        Self {
+            build,
+            node: config.node(),
+            pid: Pid(std::process::id()),
+        }
     }
 }
 

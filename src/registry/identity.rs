@@ -25,11 +25,21 @@ pub(crate) fn build(config: &Config) -> Result<Build> {
     for function in TABLE.iter() {
         digest.update(format!("\0{}\0{}", function.name, function.signature));
     }
-    let executable = std::env::args_os().next().map(std::path::PathBuf::from).unwrap_or_default();
+    let executable = std::env::args_os()
+        .next()
+        .map(std::path::PathBuf::from)
+        .unwrap_or_default();
     Ok(Build {
         digest: hex(&digest.finalize()[..8]),
-        program: executable.file_name().unwrap_or_default().to_string_lossy().into_owned(),
-        functions: TABLE.iter().map(|function| function.name.to_owned()).collect(),
+        program: executable
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned(),
+        functions: TABLE
+            .iter()
+            .map(|function| function.name.to_owned())
+            .collect(),
     })
 }
 
@@ -63,10 +73,13 @@ fn own_object() -> Object {
         // SAFETY: the description points at that many headers.
         let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
         let segments = |kind| {
-            headers.iter().filter(move |header| header.p_type == kind).map(|header| {
-                let start = info.dlpi_addr as usize + header.p_vaddr as usize;
-                start..start + header.p_memsz as usize
-            })
+            headers
+                .iter()
+                .filter(move |header| header.p_type == kind)
+                .map(|header| {
+                    let start = info.dlpi_addr as usize + header.p_vaddr as usize;
+                    start..start + header.p_memsz as usize
+                })
         };
         if !segments(libc::PT_LOAD).any(|segment| segment.contains(&(visit as *const ()).addr())) {
             object.objects_before += 1;

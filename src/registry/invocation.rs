@@ -67,12 +67,23 @@ impl<'a> Invocation<'a> {
         arguments: &'a [u8],
         inputs: &'a [(Id, Encoded)],
     ) -> Self {
-        Self { context, arguments, inputs, output: Output::Nothing }
+        Self {
+            context,
+            arguments,
+            inputs,
+            output: Output::Nothing,
+        }
     }
 
     /// The value of a `&Client` parameter.
     pub fn client(&self) -> Client {
-        let Context { session, ids, options, parent, .. } = self.context;
+        let Context {
+            session,
+            ids,
+            options,
+            parent,
+            ..
+        } = self.context;
         Client::new(Arc::clone(session), Arc::clone(ids), options, Some(parent))
     }
 
@@ -98,10 +109,15 @@ impl<'a> Invocation<'a> {
 
     /// The next argument, if it is a list of refs.
     pub(super) fn take_gathered<T: Data<How>, How>(&mut self) -> Result<Option<Vec<T>>> {
-        let Some((Binding::Gather, count)) = self.next_binding() else { return Ok(None) };
+        let Some((Binding::Gather, count)) = self.next_binding() else {
+            return Ok(None);
+        };
         Binding::read(&mut self.arguments);
         let inputs = self.take_inputs(count)?.iter();
-        inputs.map(|(_, value)| codec::decode(value.source())).collect::<Result<_>>().map(Some)
+        inputs
+            .map(|(_, value)| codec::decode(value.source()))
+            .collect::<Result<_>>()
+            .map(Some)
     }
 
     /// The next argument for an `Arc` parameter. `take` runs once for each ref in this worker.
@@ -114,12 +130,17 @@ impl<'a> Invocation<'a> {
             return take(self).map(Arc::new);
         };
         let entry = Arc::clone(lock(&self.context.decoded.0).entry(id).or_insert_with(|| {
-            self.context.session.uplink.send_soon(&ToHead::Holder(HolderReport::Cached(id)));
+            self.context
+                .session
+                .uplink
+                .send_soon(&ToHead::Holder(HolderReport::Cached(id)));
             DecodedValue::default()
         }));
         // Other slots wait here while the first one decodes.
         let mut entry = lock(&entry);
-        if let Some(shared) = entry.clone().filter(|value| (**value).type_id() == TypeId::of::<T>())
+        if let Some(shared) = entry
+            .clone()
+            .filter(|value| (**value).type_id() == TypeId::of::<T>())
         {
             Binding::read(&mut self.arguments);
             self.take_inputs(1)?;
@@ -132,7 +153,11 @@ impl<'a> Invocation<'a> {
 
     /// The hosted actor.
     pub fn actor<A: Any>(&mut self) -> Result<&mut A> {
-        let actor = self.context.actor.as_mut().and_then(|actor| actor.downcast_mut());
+        let actor = self
+            .context
+            .actor
+            .as_mut()
+            .and_then(|actor| actor.downcast_mut());
         actor.ok_or_else(|| Error::config("this handle belongs to an actor of another type"))
     }
 
@@ -153,7 +178,9 @@ impl<'a> Invocation<'a> {
 
     /// How many parts the caller has asked for, if it has.
     pub(super) fn parts(&self) -> Option<u32> {
-        let Some(Shape::Parts(count)) = self.context.shape else { return None };
+        let Some(Shape::Parts(count)) = self.context.shape else {
+            return None;
+        };
         Some(count)
     }
 
@@ -167,7 +194,9 @@ impl<'a> Invocation<'a> {
             return Err(Error::new(ErrorKind::Task, text));
         }
         let mut inline_bytes = 0;
-        let parts = parts.into_iter().map(|part| self.prepare(part, &mut inline_bytes));
+        let parts = parts
+            .into_iter()
+            .map(|part| self.prepare(part, &mut inline_bytes));
         // Even after a failure, because only `prepare` knows which parts are safe to drop.
         let parts: Vec<_> = parts.collect();
         self.output = Output::Parts(parts.into_iter().collect::<Result<_>>()?);
@@ -179,7 +208,9 @@ impl<'a> Invocation<'a> {
         let exchange = &self.context.session.exchange;
         let mut is_too_deep = false;
         let encoded = codec::encode::<T>(|sink| {
-            value.write(sink).inspect_err(|fault| is_too_deep = fault.is_too_deep())
+            value
+                .write(sink)
+                .inspect_err(|fault| is_too_deep = fault.is_too_deep())
         });
         let prepared = encoded.and_then(|sink| match sink.len() {
             len @ ..=MAX_INLINE_BYTES if *inline_bytes + len <= MAX_INLINE_TOTAL_BYTES => {

@@ -53,7 +53,10 @@ pub struct Setup {
 static TABLE: LazyLock<Vec<&Function>> = LazyLock::new(|| {
     let mut table = FUNCTIONS.to_vec();
     table.sort_by_key(|function| (function.name, function.position));
-    table.iter().zip(0..).for_each(|(function, id)| function.id.store(id, Relaxed));
+    table
+        .iter()
+        .zip(0..)
+        .for_each(|(function, id)| function.id.store(id, Relaxed));
     table
 });
 
@@ -66,7 +69,14 @@ impl Function {
         run: fn(&mut Invocation<'_>) -> Result<()>,
         persistence: fn() -> Option<Persistence>,
     ) -> Self {
-        Self { name, signature, position, run, persistence, id: AtomicU32::new(0) }
+        Self {
+            name,
+            signature,
+            position,
+            run,
+            persistence,
+            id: AtomicU32::new(0),
+        }
     }
 
     /// Begins a call of this function.

@@ -23,7 +23,9 @@ impl Persistence {
     fn of<A: Data<How>, How>() -> Option<Self> {
         Some(Self {
             save: |actor| {
-                let actor: &A = actor.downcast_ref().expect("made by this type's constructor");
+                let actor: &A = actor
+                    .downcast_ref()
+                    .expect("made by this type's constructor");
                 codec::encode::<A>(|sink| actor.write(sink))
             },
             restore: |source| Ok(Box::new(codec::decode::<A, How>(source)?)),

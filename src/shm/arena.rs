@@ -31,7 +31,11 @@ const PAGE_BYTES: u64 = 4096;
 /// Warm pages go back once nothing has been stored for this long.
 const IDLE: Duration = Duration::from_secs(1);
 /// The most that a memory file spans, so that a generous budget still fits the address space.
-const MAX_SPAN_BYTES: u64 = if usize::BITS < 64 { 256 << 20 } else { 512 << 30 };
+const MAX_SPAN_BYTES: u64 = if usize::BITS < 64 {
+    256 << 20
+} else {
+    512 << 30
+};
 const DISK_WRITE_BYTES: usize = 1 << 20;
 
 pub(super) struct Arena {
@@ -53,12 +57,16 @@ struct Space {
 fn unnamed_file(folder: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).mode(0o600);
-    options.clone().custom_flags(O_TMPFILE).open(folder).or_else(|_| {
-        // NFS, for one, has no such files. There a kill at this moment leaves an empty one behind.
-        let path = folder.join(format!("dista-{}.store", Origin::random()));
-        let file = options.create_new(true).open(&path)?;
-        fs::remove_file(path).map(|()| file)
-    })
+    options
+        .clone()
+        .custom_flags(O_TMPFILE)
+        .open(folder)
+        .or_else(|_| {
+            // NFS, for one, has no such files. There a kill at this moment leaves an empty one behind.
+            let path = folder.join(format!("dista-{}.store", Origin::random()));
+            let file = options.create_new(true).open(&path)?;
+            fs::remove_file(path).map(|()| file)
+        })
 }
 
 impl Arena {
@@ -68,16 +76,32 @@ impl Arena {
             Tier::Disk => (budget, None),
             Tier::Memory => {
                 // Twice the budget leaves room for the gaps between values. Holes cost nothing.
-                let span = (budget.min(MAX_SPAN_BYTES / 2) * 2).max(1).next_multiple_of(PAGE_BYTES);
+                let span = (budget.min(MAX_SPAN_BYTES / 2) * 2)
+                    .max(1)
+                    .next_multiple_of(PAGE_BYTES);
                 file.set_len(span)?;
                 (span, Some(MmapRaw::map_raw(&file)?))
             }
         };
         let (mut cold, warm) = (Ranges::default(), Ranges::default());
-        cold.insert(Range { start: 0, len: span });
+        cold.insert(Range {
+            start: 0,
+            len: span,
+        });
         let last_allocation = Instant::now();
-        let space = Space { cold, warm, resident: 0, last_allocation, has_janitor: false };
-        Ok(Arc::new(Self { view: View::new(file, whole), tier, budget, space: Mutex::new(space) }))
+        let space = Space {
+            cold,
+            warm,
+            resident: 0,
+            last_allocation,
+            has_janitor: false,
+        };
+        Ok(Arc::new(Self {
+            view: View::new(file, whole),
+            tier,
+            budget,
+            space: Mutex::new(space),
+        }))
     }
 
     pub(super) fn allocate(self: &Arc<Self>, len: u64) -> io::Result<Draft> {
@@ -88,7 +112,14 @@ impl Arena {
             space.warm.take(rounded)
         };
         let range = warm.map_or_else(|| self.take_cold(rounded), Ok)?;
-        Ok(Draft { extent: Extent { arena: Arc::clone(self), range, len }, written: 0 })
+        Ok(Draft {
+            extent: Extent {
+                arena: Arc::clone(self),
+                range,
+                len,
+            },
+            written: 0,
+        })
     }
 
     fn take_cold(&self, len: u64) -> io::Result<Range> {
@@ -118,7 +149,9 @@ impl Arena {
     /// Turns up to `limit` warm bytes cold.
     fn cool(&self, mut limit: u64) {
         while limit > 0 {
-            let Some(range) = lock(&self.space).warm.take_smallest(limit) else { return };
+            let Some(range) = lock(&self.space).warm.take_smallest(limit) else {
+                return;
+            };
             self.give_back(range);
             limit -= range.len;
         }
@@ -177,7 +210,10 @@ impl Draft {
     /// The part that is not yet written, if it is in memory.
     fn unwritten(&mut self) -> Option<&mut [u8]> {
         let Extent { arena, range, len } = &self.extent;
-        let (start, len) = ((range.start + self.written) as usize, (len - self.written) as usize);
+        let (start, len) = (
+            (range.start + self.written) as usize,
+            (len - self.written) as usize,
+        );
         let whole = arena.view.whole.as_ref()?;
         // SAFETY: the range lies in the writable mapping, has its pages, and is this draft's alone.
         Some(unsafe { std::slice::from_raw_parts_mut(whole.as_mut_ptr().add(start), len) })
@@ -202,14 +238,20 @@ impl Draft {
         mut pieces: impl Iterator<Item = &'a [u8]>,
     ) -> io::Result<Extent> {
         pieces.try_for_each(|piece| self.write_all(piece))?;
-        assert_eq!(self.written, self.extent.len, "the pieces are as long as was said");
+        assert_eq!(
+            self.written, self.extent.len,
+            "the pieces are as long as was said"
+        );
         Ok(self.extent)
     }
 }
 
 impl Write for Draft {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        assert!(self.written + bytes.len() as u64 <= self.extent.len, "a draft cannot grow");
+        assert!(
+            self.written + bytes.len() as u64 <= self.extent.len,
+            "a draft cannot grow"
+        );
         let position = self.extent.range.start + self.written;
         match self.unwritten() {
             Some(unwritten) => copy(bytes, &mut unwritten[..bytes.len()]),
@@ -254,7 +296,11 @@ impl Extent {
 
     pub(crate) fn bytes(self: &Arc<Self>) -> io::Result<Shared> {
         // SAFETY: the range is written and given back only after this extent is dropped.
-        unsafe { self.arena.view.bytes(self.range.start, self.len, Arc::clone(self)) }
+        unsafe {
+            self.arena
+                .view
+                .bytes(self.range.start, self.len, Arc::clone(self))
+        }
     }
 }
 

@@ -16,7 +16,9 @@ pub(super) fn default(folder: &Path, sharers: usize) -> u64 {
     // A store's file is twice its budget, and a reader maps all of each store that it reads.
     let ulimit = |resource| getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft);
     let shared = (memory / 3).min(ulimit(Resource::RLIMIT_AS) / 8);
-    (size / 2).min(shared / sharers as u64).min(ulimit(Resource::RLIMIT_FSIZE) / 4)
+    (size / 2)
+        .min(shared / sharers as u64)
+        .min(ulimit(Resource::RLIMIT_FSIZE) / 4)
 }
 
 /// The lowest limit of our cgroup and those above it, in either version of the interface.
@@ -30,7 +32,10 @@ fn cgroup_limit() -> Option<u64> {
             _ => return None,
         };
         let read = |group| fs::read_to_string(Path::new(root).join(group).join(file)).ok();
-        Path::new(group).ancestors().filter_map(|group| read(group)?.trim().parse().ok()).min()
+        Path::new(group)
+            .ancestors()
+            .filter_map(|group| read(group)?.trim().parse().ok())
+            .min()
     };
     memberships.lines().filter_map(limit).min()
 }

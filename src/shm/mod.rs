@@ -37,7 +37,9 @@ impl Store {
     /// Opens the store of one of `sharers` processes that divide the host's memory.
     pub(crate) fn open(config: &Config, sharers: usize) -> Result<Self> {
         let folder = config.store_dir();
-        let budget = config.store_bytes.unwrap_or_else(|| budget::default(&folder, sharers));
+        let budget = config
+            .store_bytes
+            .unwrap_or_else(|| budget::default(&folder, sharers));
         let memory = Arena::create(&folder, Tier::Memory, budget)
             .map_err(|cause| unusable("DISTA_STORE_DIR", &folder, cause))?;
         let store = Self {
@@ -47,7 +49,9 @@ impl Store {
             spilled: AtomicU64::new(0),
         };
         if let Some(folder) = &config.spill_dir {
-            store.disk().map_err(|cause| unusable("DISTA_SPILL_DIR", folder, cause))?;
+            store
+                .disk()
+                .map_err(|cause| unusable("DISTA_SPILL_DIR", folder, cause))?;
         }
         Ok(store)
     }
@@ -55,11 +59,18 @@ impl Store {
     /// Room for `len` bytes, in memory if the budget and the folder have it.
     pub(crate) fn allocate(&self, len: u64) -> Result<Draft> {
         self.memory.allocate(len).or_else(|_| {
-            let draft = self.disk().and_then(|disk| disk.allocate(len)).map_err(|cause| {
-                let folder = self.spill_dir.display();
-                let doing = format!("the store is full, and {len} bytes cannot spill to {folder}");
-                Error::io(doing, format!("{cause}; free space there, or set DISTA_SPILL_DIR"))
-            })?;
+            let draft = self
+                .disk()
+                .and_then(|disk| disk.allocate(len))
+                .map_err(|cause| {
+                    let folder = self.spill_dir.display();
+                    let doing =
+                        format!("the store is full, and {len} bytes cannot spill to {folder}");
+                    Error::io(
+                        doing,
+                        format!("{cause}; free space there, or set DISTA_SPILL_DIR"),
+                    )
+                })?;
             self.spilled.fetch_add(1, Ordering::Relaxed);
             Ok(draft)
         })

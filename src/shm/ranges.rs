@@ -38,7 +38,10 @@ impl Ranges {
         let &(_, start) = self.by_len.range((len, 0)..).next()?;
         let spare = self.remove(start) - len;
         if spare > 0 {
-            self.insert(Range { start: start + len, len: spare });
+            self.insert(Range {
+                start: start + len,
+                len: spare,
+            });
         }
         Some(Range { start, len })
     }
@@ -64,7 +67,10 @@ mod tests {
         for seed in 0..100 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut free, mut taken) = (Ranges::default(), Vec::<Range>::new());
-            free.insert(Range { start: 0, len: 1000 });
+            free.insert(Range {
+                start: 0,
+                len: 1000,
+            });
             for _ in 0..300 {
                 if random.bool() && !taken.is_empty() {
                     free.insert(taken.swap_remove(random.usize(..taken.len())));
@@ -77,7 +83,14 @@ mod tests {
                 }
             }
             taken.into_iter().for_each(|range| free.insert(range));
-            assert_eq!(free.take(1000), Some(Range { start: 0, len: 1000 }), "seed {seed}");
+            assert_eq!(
+                free.take(1000),
+                Some(Range {
+                    start: 0,
+                    len: 1000
+                }),
+                "seed {seed}"
+            );
         }
     }
 }

@@ -34,7 +34,11 @@ pub(crate) struct View {
 
 impl View {
     pub(super) fn new(file: File, whole: Option<MmapRaw>) -> Self {
-        Self { file, whole: whole.map(Arc::new), stretches: Mutex::default() }
+        Self {
+            file,
+            whole: whole.map(Arc::new),
+            stretches: Mutex::default(),
+        }
     }
 
     /// A read-only view of another process's file.
@@ -64,13 +68,22 @@ impl View {
             Some(whole) => (Arc::clone(whole), start as usize),
             None => self.map_around(start, len)?,
         };
-        Ok(Arc::new(Window { mapping, start, len, _keeper: keeper }))
+        Ok(Arc::new(Window {
+            mapping,
+            start,
+            len,
+            _keeper: keeper,
+        }))
     }
 
     /// A mapping that has the `len` bytes at `start`, and where they are in it.
     fn map_around(&self, start: u64, len: usize) -> io::Result<(Arc<MmapRaw>, usize)> {
         let map = |start, len| {
-            MmapOptions::new().offset(start).len(len).map_raw_read_only(&self.file).map(Arc::new)
+            MmapOptions::new()
+                .offset(start)
+                .len(len)
+                .map_raw_read_only(&self.file)
+                .map(Arc::new)
         };
         let offset = start % STRETCH_BYTES;
         if offset + len as u64 > STRETCH_BYTES {
@@ -79,8 +92,9 @@ impl View {
         let mut stretches = lock(&self.stretches);
         let known = stretches.entry(start - offset).or_default();
         // It may reach past the end of the file, where nothing is read until the file has grown.
-        let stretch =
-            known.upgrade().map_or_else(|| map(start - offset, STRETCH_BYTES as usize), Ok)?;
+        let stretch = known
+            .upgrade()
+            .map_or_else(|| map(start - offset, STRETCH_BYTES as usize), Ok)?;
         *known = Arc::downgrade(&stretch);
         Ok((stretch, offset as usize))
     }

@@ -82,7 +82,10 @@ impl Exchange {
 
     /// The values `ids`, which are all with `holder`, in one request.
     pub(crate) fn fetch(&self, holder: &Contact, ids: &[Id], keep: Keep) -> Vec<Result<Shared>> {
-        self.obtain(holder, ids, keep).into_iter().map(|value| value?.bytes()).collect()
+        self.obtain(holder, ids, keep)
+            .into_iter()
+            .map(|value| value?.bytes())
+            .collect()
     }
 
     /// Copies values into our own store, to hold them from now on.
@@ -115,8 +118,10 @@ impl Exchange {
         let _turn = lock(&remote.turn);
         let found: Vec<_> = ids.iter().map(|&id| self.find(id)).collect();
         let mut seen = FxHashSet::default();
-        let missing =
-            ids.iter().zip(&found).filter(|(id, found)| found.is_none() && seen.insert(**id));
+        let missing = ids
+            .iter()
+            .zip(&found)
+            .filter(|(id, found)| found.is_none() && seen.insert(**id));
         let missing: Vec<_> = missing.map(|(&id, _)| id).collect();
 
         let fetched = match missing.is_empty() {
@@ -127,11 +132,19 @@ impl Exchange {
             fetched.map(|values| missing.into_iter().zip(values).collect::<FxHashMap<_, _>>());
         for (&id, value) in fetched.iter().flatten() {
             if let Ok(Fetched::Copied(extent)) = value {
-                self.bytes_fetched.fetch_add(extent.len(), Ordering::Relaxed);
+                self.bytes_fetched
+                    .fetch_add(extent.len(), Ordering::Relaxed);
             }
             if let (Ok(value), Keep::Yes) = (value, keep) {
-                lock(&self.copies).insert(id, Kept { value: value.clone(), holder: holder.origin });
-                self.uplink.send_soon(&ToHead::Holder(HolderReport::Cached(id)));
+                lock(&self.copies).insert(
+                    id,
+                    Kept {
+                        value: value.clone(),
+                        holder: holder.origin,
+                    },
+                );
+                self.uplink
+                    .send_soon(&ToHead::Holder(HolderReport::Cached(id)));
             }
         }
         let value = |(id, found): (&Id, Option<Fetched>)| {
@@ -147,14 +160,15 @@ impl Exchange {
         ids: Vec<Id>,
     ) -> Result<Vec<Result<Fetched>>> {
         let link = self.link(remote, holder)?;
-        link.fetch(ids, self.holder.shm, &self.holder.store).map_err(|cause| {
-            remote.set(Reach::Unknown);
-            let doing = format!("cannot fetch from {}", describe(holder));
-            match cause.kind() {
-                io::ErrorKind::WouldBlock => Error::io(doing, "it has stopped sending"),
-                _ => Error::io(doing, cause),
-            }
-        })
+        link.fetch(ids, self.holder.shm, &self.holder.store)
+            .map_err(|cause| {
+                remote.set(Reach::Unknown);
+                let doing = format!("cannot fetch from {}", describe(holder));
+                match cause.kind() {
+                    io::ErrorKind::WouldBlock => Error::io(doing, "it has stopped sending"),
+                    _ => Error::io(doing, cause),
+                }
+            })
     }
 
     fn remote(&self, holder: Origin) -> Arc<Remote> {
@@ -236,7 +250,9 @@ impl Exchange {
 
     /// Stops waiting for a holder that has left, and lets go of its memory.
     pub(crate) fn forget(&self, holder: Origin) {
-        let Some(remote) = lock(&self.remotes).remove(&holder) else { return };
+        let Some(remote) = lock(&self.remotes).remove(&holder) else {
+            return;
+        };
         remote.give_up();
         let is_its_memory = |_: &Id, copy: &mut Kept| {
             copy.holder == holder && matches!(copy.value, Fetched::Mapped(_))
@@ -249,7 +265,9 @@ fn describe(holder: &Contact) -> String {
     holder
         .address
         .as_ref()
-        .map_or("the driver".into(), |address| format!("the worker at {address}"))
+        .map_or("the driver".into(), |address| {
+            format!("the worker at {address}")
+        })
 }
 
 #[cfg(test)]
@@ -268,7 +286,10 @@ mod tests {
     #[test]
     fn a_driver_is_not_awaited_once_the_head_has_gone() {
         let (uplink, head) = Uplink::unattended();
-        let driver = Contact { origin: Origin(1), address: None };
+        let driver = Contact {
+            origin: Origin(1),
+            address: None,
+        };
         let holder = Holder {
             contact: driver.clone(),
             store: Store::open(&Config::new(Builder::default()).unwrap(), 1).unwrap(),
@@ -281,11 +302,17 @@ mod tests {
         exchange.close();
 
         let (sender, outcome) = mpsc::channel();
-        let id = Id { origin: driver.origin, serial: 0 };
+        let id = Id {
+            origin: driver.origin,
+            serial: 0,
+        };
         thread::spawn(move || {
             sender.send(exchange.fetch(&driver, &[id], Keep::No).remove(0).err())
         });
-        let error = outcome.recv_timeout(Duration::from_secs(20)).unwrap().unwrap();
+        let error = outcome
+            .recv_timeout(Duration::from_secs(20))
+            .unwrap()
+            .unwrap();
         assert_eq!(error.to_string(), "the driver: it has left");
     }
 }

@@ -57,7 +57,11 @@ impl Drop for Lease {
 
 impl Link {
     pub(super) fn new(stream: Stream) -> Arc<Self> {
-        Arc::new(Self { stream, outbox: Mutex::default(), views: Default::default() })
+        Arc::new(Self {
+            stream,
+            outbox: Mutex::default(),
+            views: Default::default(),
+        })
     }
 
     /// Ends a fetch that is under way. The other direction stays open, and with it the leases.
@@ -78,16 +82,29 @@ impl Link {
         if offers.len() != count {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        offers.into_iter().map(|offer| self.take(offer, store)).collect()
+        offers
+            .into_iter()
+            .map(|offer| self.take(offer, store))
+            .collect()
     }
 
     fn take(self: &Arc<Self>, offer: Offer, store: &Store) -> io::Result<Result<Fetched>> {
         Ok(match offer {
-            Offer::Missing => Err(Error::io("cannot fetch a value", "its holder does not have it")),
-            Offer::Lent { lease, tier, start, len } => {
+            Offer::Missing => Err(Error::io(
+                "cannot fetch a value",
+                "its holder does not have it",
+            )),
+            Offer::Lent {
+                lease,
+                tier,
+                start,
+                len,
+            } => {
                 let lease = Lease(Arc::clone(self), lease);
                 // SAFETY: the holder leaves the range alone until the lease is dropped.
-                Ok(Fetched::Mapped(unsafe { self.view(tier)?.bytes(start, len, lease) }?))
+                Ok(Fetched::Mapped(unsafe {
+                    self.view(tier)?.bytes(start, len, lease)
+                }?))
             }
             Offer::Streamed { len } => match store.allocate(len) {
                 Ok(draft) => Ok(Fetched::Copied(Arc::new(draft.read_from(&self.stream)?))),

@@ -78,12 +78,15 @@ impl Exchange {
     }
 
     pub(crate) fn prepare_stored(&self, value: &Sink<'_>) -> Result<Prepared> {
-        self.write(value.len(), value.pieces()).map(Prepared::Stored)
+        self.write(value.len(), value.pieces())
+            .map(Prepared::Stored)
     }
 
     fn write<'a>(&self, len: usize, pieces: impl Iterator<Item = &'a [u8]>) -> Result<Extent> {
         let draft = self.holder.store.allocate(len as u64)?;
-        draft.write_from(pieces).map_err(|cause| Error::io("cannot spill a value", cause))
+        draft
+            .write_from(pieces)
+            .map_err(|cause| Error::io("cannot spill a value", cause))
     }
 
     /// Makes `value` available as `id`, until the head frees it.
@@ -97,7 +100,11 @@ impl Exchange {
 
     fn hold(&self, id: Id, extent: Arc<Extent>) -> Stored {
         let file = (Pid(std::process::id()), extent.descriptor());
-        let stored = Stored { len: extent.len(), holder: self.holder.contact.clone(), file };
+        let stored = Stored {
+            len: extent.len(),
+            holder: self.holder.contact.clone(),
+            file,
+        };
         lock(&self.held).insert(id, extent);
         stored
     }
@@ -112,7 +119,9 @@ impl Exchange {
     pub(crate) fn close(&self) {
         let _held = std::mem::take(&mut *lock(&self.held));
         let _copies = std::mem::take(&mut *lock(&self.copies));
-        std::mem::take(&mut *lock(&self.remotes)).values().for_each(|remote| remote.give_up());
+        std::mem::take(&mut *lock(&self.remotes))
+            .values()
+            .for_each(|remote| remote.give_up());
     }
 
     pub(crate) fn origin(&self) -> Origin {

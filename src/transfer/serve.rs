@@ -45,7 +45,9 @@ impl Exchange {
         let (exchange, origin) = (Arc::clone(self), reader.origin);
         let failed = move |exchange: &Self, cause: Error| {
             let cause = Error::io("the driver cannot send a large argument", cause);
-            exchange.uplink.send(HolderReport::DialFailed(origin, cause));
+            exchange
+                .uplink
+                .send(HolderReport::DialFailed(origin, cause));
         };
         let spawned = spawn("serve", move || {
             match exchange.dial(&reader, &Opening::Holder(exchange.holder.contact.origin)) {
@@ -118,6 +120,11 @@ impl Leases {
         self.count += 1;
         let lease = LeaseId(self.count);
         self.lent.insert(lease, Arc::clone(extent));
-        Offer::Lent { lease, tier: extent.tier(), start: extent.start(), len: extent.len() }
+        Offer::Lent {
+            lease,
+            tier: extent.tier(),
+            start: extent.start(),
+            len: extent.len(),
+        }
     }
 }

@@ -89,7 +89,9 @@ impl Worker {
         *lock(&self.mailbox) = Some(Arc::clone(&mailbox));
         self.set_hosting(true);
         if let Err(cause) = spawn_roomy("actor", move || Actor::live(&worker, &mailbox, hosting)) {
-            self.session.uplink.send(WorkerReport::RestoreFailed(origin, cause.into()));
+            self.session
+                .uplink
+                .send(WorkerReport::RestoreFailed(origin, cause.into()));
         }
     }
 
@@ -130,14 +132,18 @@ impl Worker {
         let errand = self.life.errand();
         Arc::clone(&self).session.chores.run(move || {
             self.delete_now(actor, serial);
-            self.session.uplink.send(WorkerReport::CheckpointDeleted { actor, serial });
+            self.session
+                .uplink
+                .send(WorkerReport::CheckpointDeleted { actor, serial });
             drop(errand);
         });
     }
 
     fn delete_now(&self, actor: Origin, serial: u64) {
-        if let Some(Err(error)) =
-            self.checkpoints.as_ref().map(|place| place.delete(actor.0, serial))
+        if let Some(Err(error)) = self
+            .checkpoints
+            .as_ref()
+            .map(|place| place.delete(actor.0, serial))
         {
             warn(format_args!("dista worker: {error}"));
         }
@@ -148,7 +154,11 @@ impl<'a> Actor<'a> {
     fn live(
         worker: &'a Worker,
         mailbox: &'a Mailbox,
-        Hosting { actor: origin, constructor, snapshot }: Hosting,
+        Hosting {
+            actor: origin,
+            constructor,
+            snapshot,
+        }: Hosting,
     ) {
         let constructor = Function::with_id(constructor);
         let mut actor = Self {
@@ -158,20 +168,29 @@ impl<'a> Actor<'a> {
                 origin,
                 snapshot.as_ref().map_or(0, |snapshot| snapshot.next_serial),
             ),
-            type_name: constructor.name.rsplit_once("::").map_or("", |(type_name, _)| type_name),
+            type_name: constructor
+                .name
+                .rsplit_once("::")
+                .map_or("", |(type_name, _)| type_name),
             persistence: (constructor.persistence)(),
             state: None,
             calls: 0,
         };
         if let Some(Err(cause)) = snapshot.map(|snapshot| actor.restore(snapshot)) {
-            return worker.session.uplink.send(WorkerReport::RestoreFailed(origin, cause));
+            return worker
+                .session
+                .uplink
+                .send(WorkerReport::RestoreFailed(origin, cause));
         }
         loop {
             match actor.next_step() {
                 Step::Call(run) => actor.call(run),
                 Step::Save { id, must_persist } => {
                     let saved = actor.save(id, must_persist);
-                    worker.session.uplink.send(WorkerReport::Saved(id, saved.into()));
+                    worker
+                        .session
+                        .uplink
+                        .send(WorkerReport::Saved(id, saved.into()));
                 }
                 Step::End => break,
             }
@@ -180,10 +199,13 @@ impl<'a> Actor<'a> {
     }
 
     fn next_step(&self) -> Step {
-        let (session, take) =
-            (&self.worker.session, |waker: &Waker| self.mailbox.take(Some(waker)));
-        let step =
-            self.mailbox.take(None).or_else(|| session.wait(Some(Instant::now() + IDLE), take));
+        let (session, take) = (&self.worker.session, |waker: &Waker| {
+            self.mailbox.take(Some(waker))
+        });
+        let step = self
+            .mailbox
+            .take(None)
+            .or_else(|| session.wait(Some(Instant::now() + IDLE), take));
         step.unwrap_or_else(|| {
             heap::give_back();
             session.wait_forever(take)
@@ -202,8 +224,14 @@ impl<'a> Actor<'a> {
         worker.begin_call(&mut pool, &run, Seat::Actor);
         drop(pool);
 
-        let outcome =
-            worker.execute(Runnable { run, inputs: Inputs::AtHand }, &self.ids, &mut self.state);
+        let outcome = worker.execute(
+            Runnable {
+                run,
+                inputs: Inputs::AtHand,
+            },
+            &self.ids,
+            &mut self.state,
+        );
         let end = Instant::now();
         self.calls += u64::from(is_method && matches!(outcome, Outcome::Ran(_)));
         let mut pool = worker.pool.state();
@@ -222,7 +250,12 @@ impl<'a> Actor<'a> {
         }
     }
 
-    fn restore(&mut self, Snapshot { id, calls, state, .. }: Snapshot) -> Result<()> {
+    fn restore(
+        &mut self,
+        Snapshot {
+            id, calls, state, ..
+        }: Snapshot,
+    ) -> Result<()> {
         self.worker.setup.wait().clone()?;
         self.calls = calls;
         let bytes = match state {
@@ -246,11 +279,16 @@ impl<'a> Actor<'a> {
         let Some(Persistence { save, .. }) = self.persistence else {
             return Ok(Saved::Unsupported);
         };
-        let state =
-            self.state.as_deref().ok_or_else(|| Error::codec("the actor has not started"))?;
+        let state = self
+            .state
+            .as_deref()
+            .ok_or_else(|| Error::codec("the actor has not started"))?;
         let encoded = panics::catch(|| save(state))?;
-        let checkpoint =
-            self.worker.checkpoints.as_ref().map(|place| self.write(place, id, &encoded));
+        let checkpoint = self
+            .worker
+            .checkpoints
+            .as_ref()
+            .map(|place| self.write(place, id, &encoded));
         let exchange = &self.worker.session.exchange;
         let state = match checkpoint {
             Some(Ok(())) => None,
@@ -287,9 +325,15 @@ mod tests {
 
     #[test]
     fn abandoned_calls_are_forgotten_once_none_can_be_in_the_mailbox() {
-        let id = |serial| Id { origin: Origin(1), serial };
+        let id = |serial| Id {
+            origin: Origin(1),
+            serial,
+        };
         let (mailbox, mut abandoned) = (Mailbox::default(), FxHashSet::from_iter([0, 2].map(id)));
-        lock(&mailbox.0).steps.push_back(Step::Save { id: id(9), must_persist: false });
+        lock(&mailbox.0).steps.push_back(Step::Save {
+            id: id(9),
+            must_persist: false,
+        });
         assert!(!mailbox.claim_abandoned(id(1), &mut abandoned));
         mailbox.take(None);
         assert!(mailbox.claim_abandoned(id(2), &mut abandoned));

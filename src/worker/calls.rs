@@ -54,28 +54,43 @@ impl Call {
 impl Pool {
     /// A call that has ended counts as cancelled, for the sake of threads that it left behind.
     pub(super) fn is_cancelled(&self, call: Id) -> bool {
-        self.state().calls.get(&call).is_none_or(|call| call.is_cancelled)
+        self.state()
+            .calls
+            .get(&call)
+            .is_none_or(|call| call.is_cancelled)
     }
 }
 
 impl Worker {
     #[inline]
     pub(super) fn begin_call(&self, state: &mut State, run: &Run, seat: Seat) {
-        let limit = run.options.timeout().filter(|_| run.kind != RunKind::Replay);
+        let limit = run
+            .options
+            .timeout()
+            .filter(|_| run.kind != RunKind::Replay);
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
         if deadline.is_some() {
             self.session.uplink.nudge();
         }
         let alarm = deadline.map(|deadline| (deadline, Alarm::Overdue));
         let (clock, cpu_time) = (CpuClock::of_this_thread(), None);
-        let call = Call { seat, waits: 0, is_cancelled: false, alarm, clock, cpu_time };
+        let call = Call {
+            seat,
+            waits: 0,
+            is_cancelled: false,
+            alarm,
+            clock,
+            cpu_time,
+        };
         state.calls.insert(run.id, call);
     }
 
     /// Frees a call's seat. Returns whether it still had one, which an evicted call has not.
     #[inline]
     pub(super) fn end_call(&self, state: &mut State, id: Id) -> bool {
-        let Some(call) = state.calls.remove(&id) else { return false };
+        let Some(call) = state.calls.remove(&id) else {
+            return false;
+        };
         match call.seat {
             Seat::Slot => self.free_slot(state),
             Seat::Aside => state.waiting -= 1,
@@ -95,7 +110,9 @@ impl Worker {
     pub(super) fn give_up_slot(self: &Arc<Self>, id: Id, on: Option<Id>) -> Result<()> {
         let mut guard = self.pool.state();
         let state = &mut *guard;
-        let Some(call) = state.calls.get_mut(&id) else { return Ok(()) };
+        let Some(call) = state.calls.get_mut(&id) else {
+            return Ok(());
+        };
         if call.seat == Seat::Slot {
             let refuse =
                 |why| Error::new(ErrorKind::Limit, format!("this task cannot wait: {why}"));
@@ -113,7 +130,9 @@ impl Worker {
             // What it waits for must come before what was sent ahead.
             let unstarted = self.pool.take_unstarted(state, usize::MAX);
             if !unstarted.is_empty() {
-                self.session.uplink.send_soon(&ToHead::Worker(WorkerReport::Returned(unstarted)));
+                self.session
+                    .uplink
+                    .send_soon(&ToHead::Worker(WorkerReport::Returned(unstarted)));
             }
         }
         let call = state.calls.get_mut(&id).expect("seen above");
@@ -123,7 +142,9 @@ impl Worker {
         call.waits += 1;
         // With several threads waiting, no one result decides whether the call goes on.
         let on = on.filter(|_| call.waits == 1);
-        self.session.uplink.send_soon(&ToHead::Worker(WorkerReport::Waiting { call: id, on }));
+        self.session
+            .uplink
+            .send_soon(&ToHead::Worker(WorkerReport::Waiting { call: id, on }));
         Ok(())
     }
 
@@ -141,22 +162,31 @@ impl Worker {
 
     pub(super) fn retake_slot(&self, id: Id) {
         let mut state = self.pool.state();
-        let Some(call) = state.calls.get_mut(&id) else { return };
+        let Some(call) = state.calls.get_mut(&id) else {
+            return;
+        };
         call.waits -= 1;
         if call.waits > 0 {
             return;
         }
-        self.session.uplink.send_soon(&ToHead::Worker(WorkerReport::Resumed(id)));
+        self.session
+            .uplink
+            .send_soon(&ToHead::Worker(WorkerReport::Resumed(id)));
         if call.seat == Seat::Actor {
             return;
         }
         state.resuming += 1;
         let is_full = |state: &mut State| state.busy_slots >= self.pool.slots;
-        let waited = self.pool.changed.wait_timeout_while(state, RESUME_PATIENCE, is_full);
+        let waited = self
+            .pool
+            .changed
+            .wait_timeout_while(state, RESUME_PATIENCE, is_full);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.resuming -= 1;
-        if let Some(call) =
-            state.calls.get_mut(&id).filter(|call| call.seat == Seat::Aside && call.waits == 0)
+        if let Some(call) = state
+            .calls
+            .get_mut(&id)
+            .filter(|call| call.seat == Seat::Aside && call.waits == 0)
         {
             call.seat = Seat::Slot;
             (state.busy_slots, state.waiting) = (state.busy_slots + 1, state.waiting - 1);
@@ -169,7 +199,9 @@ impl Worker {
         match state.calls.get_mut(&id) {
             None => drop(state.abandoned.insert(id)),
             // A method's effect on the state must not depend on who wants its result.
-            Some(Call { seat: Seat::Actor, .. }) => {}
+            Some(Call {
+                seat: Seat::Actor, ..
+            }) => {}
             Some(call) => {
                 call.is_cancelled = true;
                 if evict {
@@ -183,7 +215,11 @@ impl Worker {
     /// The actor has ended, so a method that is still running has no more claim on this process.
     pub(super) fn evict_actor_call(&self) {
         let mut state = self.pool.state();
-        state.calls.values_mut().filter(|call| call.seat == Seat::Actor).for_each(Call::evict_soon);
+        state
+            .calls
+            .values_mut()
+            .filter(|call| call.seat == Seat::Actor)
+            .for_each(Call::evict_soon);
         self.session.uplink.nudge();
     }
 
@@ -212,6 +248,10 @@ impl Worker {
             self.wake_one(&mut state);
             self.session.uplink.send(WorkerReport::Stuck(id));
         }
-        state.calls.values().filter_map(|call| Some(call.alarm?.0)).min()
+        state
+            .calls
+            .values()
+            .filter_map(|call| Some(call.alarm?.0))
+            .min()
     }
 }

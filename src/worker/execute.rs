@@ -57,8 +57,11 @@ impl Worker {
     #[inline]
     pub(super) fn run_task(&self, runnable: Runnable, thread: u16) -> bool {
         // A result that cannot be made again must be out before the next task can crash.
-        let write_interval =
-            if runnable.run.options.retries == 0 { Duration::ZERO } else { WRITE_INTERVAL };
+        let write_interval = if runnable.run.options.retries == 0 {
+            Duration::ZERO
+        } else {
+            WRITE_INTERVAL
+        };
         let (id, start) = (runnable.run.id, Instant::now());
         let outcome = self.execute(runnable, &self.ids, &mut None);
         let end = Instant::now();
@@ -97,13 +100,26 @@ impl Worker {
             RunKind::Actor => Some(Shape::Whole),
             RunKind::Replay => None,
         };
-        let parent = Parent { call: run.id, driver: run.driver.unwrap_or(run.id.origin) };
+        let parent = Parent {
+            call: run.id,
+            driver: run.driver.unwrap_or(run.id.origin),
+        };
         let (session, decoded, options) = (&self.session, &self.decoded, run.options);
-        let context = Context { session, ids, decoded, parent, options, shape, actor };
+        let context = Context {
+            session,
+            ids,
+            decoded,
+            parent,
+            options,
+            shape,
+            actor,
+        };
         let mut invocation = Invocation::new(context, &run.arguments, &inputs);
         let result = panics::catch(|| (function.run)(&mut invocation));
         Outcome::Ran(
-            result.map(|()| invocation.output).map_err(|error| error.in_task(function.name)),
+            result
+                .map(|()| invocation.output)
+                .map_err(|error| error.in_task(function.name)),
         )
     }
 
@@ -129,11 +145,15 @@ impl Worker {
             Outcome::Ran(Err(error)) => Ending::Failed(error),
             Outcome::NotRun(error) => Ending::NotRun(error),
         };
-        let done =
-            WorkerReport::Done(Done { id, ending, timing: self.clock.timing(start, end, thread) });
+        let done = WorkerReport::Done(Done {
+            id,
+            ending,
+            timing: self.clock.timing(start, end, thread),
+        });
         let uplink = &self.session.uplink;
-        let has_written =
-            uplink.send_batched(&ToHead::Worker(done), |written| end >= written + write_interval);
+        let has_written = uplink.send_batched(&ToHead::Worker(done), |written| {
+            end >= written + write_interval
+        });
         if has_written || end - start >= LONG_CALL {
             // The next call may have been cancelled or recalled meanwhile.
             uplink.poll(&*self.session);

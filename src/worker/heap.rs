@@ -24,8 +24,11 @@ mod glibc {
 
     pub(super) fn keep(keeps: bool) {
         let (threshold, padding) = if keeps { (-1, PIECE_BYTES) } else { (0, 0) };
-        for (name, value) in [(M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, threshold), (M_TOP_PAD, padding)]
-        {
+        for (name, value) in [
+            (M_MMAP_MAX, 0),
+            (M_TRIM_THRESHOLD, threshold),
+            (M_TOP_PAD, padding),
+        ] {
             // SAFETY: this only tunes the allocator, under its own lock.
             unsafe { libc::mallopt(name, value) };
         }

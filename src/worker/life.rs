@@ -42,7 +42,12 @@ impl Life {
     pub(super) fn new(is_local: bool) -> Self {
         let is_terminated = Arc::new(AtomicBool::new(false));
         signal_hook::flag::register(SIGTERM, Arc::clone(&is_terminated)).expect("it has a handler");
-        Self { is_local, is_ending: AtomicBool::new(false), is_terminated, errands: Arc::new(()) }
+        Self {
+            is_local,
+            is_ending: AtomicBool::new(false),
+            is_terminated,
+            errands: Arc::new(()),
+        }
     }
 
     /// Returns to one thread only. One ending causes others, as the head hangs up on hearing of it.
@@ -64,7 +69,10 @@ pub(super) struct Drain {
 
 impl Drain {
     pub(super) fn new(limit: Duration) -> Self {
-        Self { limit, deadline: OnceLock::new() }
+        Self {
+            limit,
+            deadline: OnceLock::new(),
+        }
     }
 
     #[inline]
@@ -79,7 +87,12 @@ impl Worker {
     pub(super) fn begin_drain(&self) {
         // Under the pool's lock, so that the head hears of the drain before any task comes back.
         let state = self.pool.state();
-        if self.drain.deadline.set(Instant::now() + self.drain.limit).is_ok() {
+        if self
+            .drain
+            .deadline
+            .set(Instant::now() + self.drain.limit)
+            .is_ok()
+        {
             self.session.uplink.send(WorkerReport::Draining);
         }
         drop(state);
@@ -95,7 +108,11 @@ impl Worker {
         self.life.claim_ending();
         let tasks = counted(self.pool.measure().1, "running task");
         let (results, bytes) = self.session.exchange.holdings();
-        let actor = if lock(&self.mailbox).is_some() { ", and an actor" } else { "" };
+        let actor = if lock(&self.mailbox).is_some() {
+            ", and an actor"
+        } else {
+            ""
+        };
         let remedy = match (results, actor) {
             (0, "") => "",
             _ => "; handing over needs another worker of this build, which can reach this one",
@@ -126,7 +143,9 @@ impl Worker {
             self.dismissed(Dismissal::Stop);
         }
         self.life.claim_ending();
-        warn(format_args!("dista worker: lost the head ({why}); dropping its work and rejoining"));
+        warn(format_args!(
+            "dista worker: lost the head ({why}); dropping its work and rejoining"
+        ));
         self.wind_up(None);
         start_afresh(&self.life)
     }
@@ -166,7 +185,10 @@ impl Worker {
 fn leave() -> ! {
     // SAFETY: stdout stays open, and `io::stdout` may allocate.
     let stdout = unsafe { BorrowedFd::borrow_raw(nix::libc::STDOUT_FILENO) };
-    let _ = writev(stdout, &[IoSlice::new(DRAINED.as_bytes()), IoSlice::new(b"\n")]);
+    let _ = writev(
+        stdout,
+        &[IoSlice::new(DRAINED.as_bytes()), IoSlice::new(b"\n")],
+    );
     low_level::exit(0)
 }
 
@@ -180,11 +202,15 @@ fn start_afresh(life: &Life) -> ! {
         leave();
     }
     // The path keeps the process's name. The link still works if the file has been replaced.
-    let path =
-        env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+    let path = env::current_exe()
+        .ok()
+        .filter(|path| path.exists())
+        .unwrap_or("/proc/self/exe".into());
     let mut arguments = env::args_os();
-    let cause =
-        Command::new(path).arg0(arguments.next().unwrap_or_default()).args(arguments).exec();
+    let cause = Command::new(path)
+        .arg0(arguments.next().unwrap_or_default())
+        .args(arguments)
+        .exec();
     warn(format_args!("dista worker: cannot start afresh: {cause}"));
     exit(1)
 }

@@ -54,7 +54,11 @@ impl Clock {
     #[inline]
     fn timing(&self, start: Instant, end: Instant, thread: u16) -> Timing {
         let start_nanos = (start - self.joined + self.head_time_then).as_nanos() as u64;
-        Timing { start_nanos, nanos: (end - start).as_nanos() as u64, thread }
+        Timing {
+            start_nanos,
+            nanos: (end - start).as_nanos() as u64,
+            thread,
+        }
     }
 }
 
@@ -64,7 +68,8 @@ impl Home for Worker {
         match order {
             WorkerOrder::Run(mut run) => {
                 if !run.inputs.is_empty() {
-                    run.inputs.splice(..0, std::mem::take(&mut *lock(&self.early_inputs)));
+                    run.inputs
+                        .splice(..0, std::mem::take(&mut *lock(&self.early_inputs)));
                 }
                 match run.kind {
                     RunKind::Task(_) => self.accept(run),
@@ -98,7 +103,10 @@ impl Home for Worker {
 
     fn tick(self: Arc<Self>, now: Instant) -> Option<Instant> {
         self.return_abandoned();
-        [self.ring_alarms(now), self.watch_drain(now)].into_iter().flatten().min()
+        [self.ring_alarms(now), self.watch_drain(now)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn begin_wait(self: Arc<Self>, call: Id, on: Option<Id>) -> Result<()> {
@@ -117,12 +125,19 @@ impl Home for Worker {
 /// The page of a worker, which may not have joined yet.
 fn metrics(worker: Option<&Worker>) -> String {
     let gauge = |read: fn(&Worker) -> u64| worker.map_or(0, read);
-    let (durations, depth) = worker.map(|worker| worker.pool.measure()).unwrap_or_default();
-    let (results, result_bytes) =
-        worker.map(|worker| worker.session.exchange.holdings()).unwrap_or_default();
+    let (durations, depth) = worker
+        .map(|worker| worker.pool.measure())
+        .unwrap_or_default();
+    let (results, result_bytes) = worker
+        .map(|worker| worker.session.exchange.holdings())
+        .unwrap_or_default();
 
     let mut page = Page::new("dista_worker_");
-    page.counter("tasks_finished_total", "Tasks and methods run here.", durations.count());
+    page.counter(
+        "tasks_finished_total",
+        "Tasks and methods run here.",
+        durations.count(),
+    );
     page.histogram("task_duration_seconds", "Time spent in a call.", &durations);
     page.gauge("queue_depth", "Tasks here that have not ended.", depth);
     page.gauge("results", "Stored results held here.", results);

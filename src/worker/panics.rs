@@ -22,7 +22,10 @@ pub(super) fn install_hook() {
             return LAST_PLACE.set(info.location().map(ToString::to_string));
         }
         earlier(info);
-        if thread::current().name().is_some_and(|name| name.starts_with("dista-")) {
+        if thread::current()
+            .name()
+            .is_some_and(|name| name.starts_with("dista-"))
+        {
             std::process::abort();
         }
     }));
@@ -36,8 +39,13 @@ pub(super) fn catch<T>(user_code: impl FnOnce() -> Result<T>) -> Result<T> {
     // Taken in any case, or a panic that the code caught itself would lend its place to a later one.
     let place = LAST_PLACE.take();
     result.unwrap_or_else(|panic| {
-        let place = place.map(|place| format!(" at {place}")).unwrap_or_default();
-        Err(Error::new(ErrorKind::Panicked, format!("panicked{place}: {}", panic_text(&*panic))))
+        let place = place
+            .map(|place| format!(" at {place}"))
+            .unwrap_or_default();
+        Err(Error::new(
+            ErrorKind::Panicked,
+            format!("panicked{place}: {}", panic_text(&*panic)),
+        ))
     })
 }
 

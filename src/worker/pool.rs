@@ -101,12 +101,17 @@ impl Pool {
     /// The calls' durations so far, and how many calls have not ended.
     pub(super) fn measure(&self) -> (Histogram, usize) {
         let state = self.state();
-        (state.durations.clone(), state.calls.len() + state.fetching.len() + self.queue.len())
+        (
+            state.durations.clone(),
+            state.calls.len() + state.fetching.len() + self.queue.len(),
+        )
     }
 
     /// Takes back up to `count` unstarted tasks: first those that still lack their inputs.
     pub(super) fn take_unstarted(&self, state: &mut State, count: usize) -> Vec<Id> {
-        let mut ids = state.fetching.split_off(state.fetching.len().saturating_sub(count));
+        let mut ids = state
+            .fetching
+            .split_off(state.fetching.len().saturating_sub(count));
         let queued = std::iter::from_fn(|| self.queue.pop()).take(count - ids.len());
         ids.splice(..0, queued.map(|runnable| runnable.run.id));
         ids
@@ -118,10 +123,16 @@ impl Worker {
     #[inline]
     pub(super) fn accept(self: Arc<Self>, mut run: Run) {
         if self.drain.has_begun() {
-            return self.session.uplink.send(WorkerReport::Returned(vec![run.id]));
+            return self
+                .session
+                .uplink
+                .send(WorkerReport::Returned(vec![run.id]));
         }
         if self.session.has_at_hand(&run.inputs) {
-            return self.enqueue(Runnable { run, inputs: Inputs::AtHand });
+            return self.enqueue(Runnable {
+                run,
+                inputs: Inputs::AtHand,
+            });
         }
         self.pool.state().fetching.push(run.id);
         Arc::clone(&self).session.chores.run(move || {
@@ -133,10 +144,15 @@ impl Worker {
             }
             let start = Instant::now();
             let inputs = Inputs::Fetched(self.load(std::mem::take(&mut run.inputs), Keep::Yes));
-            let timing = self.clock.timing(start, Instant::now(), NUMBER.with(|number| *number));
+            let timing = self
+                .clock
+                .timing(start, Instant::now(), NUMBER.with(|number| *number));
             self.session
                 .uplink
-                .send_soon(&ToHead::Worker(WorkerReport::Fetched { task: run.id, timing }));
+                .send_soon(&ToHead::Worker(WorkerReport::Fetched {
+                    task: run.id,
+                    timing,
+                }));
 
             let mut state = self.pool.state();
             if let Some(position) = state.fetching.iter().position(|&id| id == run.id) {
@@ -159,17 +175,27 @@ impl Worker {
     pub(super) fn wake_one(&self, state: &mut State) {
         if !state.sleepers.is_empty() && self.pool.queue.len() > 0 {
             let current = Waker::current();
-            let position = state.sleepers.iter().position(|sleeper| sleeper.is(&current));
-            let sleeper = state.sleepers.remove(position.unwrap_or(state.sleepers.len() - 1));
+            let position = state
+                .sleepers
+                .iter()
+                .position(|sleeper| sleeper.is(&current));
+            let sleeper = state
+                .sleepers
+                .remove(position.unwrap_or(state.sleepers.len() - 1));
             self.session.uplink.wake(&sleeper);
         }
-        self.pool.has_sleepers.store(!state.sleepers.is_empty(), SeqCst);
+        self.pool
+            .has_sleepers
+            .store(!state.sleepers.is_empty(), SeqCst);
     }
 
     pub(super) fn set_hosting(&self, is_hosting: bool) {
         let mut state = self.pool.state();
         state.is_hosting = is_hosting;
-        state.sleepers.drain(..).for_each(|sleeper| self.session.uplink.wake(&sleeper));
+        state
+            .sleepers
+            .drain(..)
+            .for_each(|sleeper| self.session.uplink.wake(&sleeper));
         self.pool.changed.notify_all();
     }
 
@@ -194,8 +220,14 @@ impl Worker {
         } else if state.abandoned.is_empty() {
             return;
         } else {
-            let State { fetching, abandoned, .. } = &mut *state;
-            let mut ids: Vec<_> = fetching.extract_if(.., |id| abandoned.contains(id)).collect();
+            let State {
+                fetching,
+                abandoned,
+                ..
+            } = &mut *state;
+            let mut ids: Vec<_> = fetching
+                .extract_if(.., |id| abandoned.contains(id))
+                .collect();
             for runnable in (0..self.pool.queue.len()).filter_map(|_| self.pool.queue.pop()) {
                 if abandoned.contains(&runnable.run.id) {
                     ids.push(runnable.run.id)
@@ -231,7 +263,9 @@ impl Worker {
         loop {
             let next = self.try_start(None).or_else(|| {
                 let deadline = is_warm.then(|| Instant::now() + IDLE);
-                let next = self.session.wait(deadline, |waker| self.try_start(Some(waker)));
+                let next = self
+                    .session
+                    .wait(deadline, |waker| self.try_start(Some(waker)));
                 next.or_else(|| self.stop_sleeping())
             });
             is_warm = next.is_some();
@@ -241,9 +275,11 @@ impl Worker {
                         return self.pool.state().thread_numbers[usize::from(number)] = false;
                     }
                 }
-                Some(Next::Pause) => {
-                    drop(self.pool.changed.wait_while(self.pool.state(), |state| state.is_hosting))
-                }
+                Some(Next::Pause) => drop(
+                    self.pool
+                        .changed
+                        .wait_while(self.pool.state(), |state| state.is_hosting),
+                ),
                 None if self.try_retire(number) => return,
                 None => heap::give_back(),
             }
@@ -277,7 +313,9 @@ impl Worker {
             if !state.abandoned.is_empty() && state.abandoned.remove(&runnable.run.id) {
                 self.session
                     .uplink
-                    .send_soon(&ToHead::Worker(WorkerReport::Returned(vec![runnable.run.id])));
+                    .send_soon(&ToHead::Worker(WorkerReport::Returned(vec![
+                        runnable.run.id,
+                    ])));
                 continue;
             }
             (state.busy_slots, state.free_threads) = (state.busy_slots + 1, state.free_threads - 1);
@@ -308,8 +346,11 @@ impl Worker {
 impl State {
     /// Counts a new thread, and gives it the lowest free number.
     pub(super) fn enlist(&mut self) -> u16 {
-        let number =
-            self.thread_numbers.iter().position(|is_taken| !is_taken).unwrap_or_else(|| {
+        let number = self
+            .thread_numbers
+            .iter()
+            .position(|is_taken| !is_taken)
+            .unwrap_or_else(|| {
                 self.thread_numbers.push(false);
                 self.thread_numbers.len() - 1
             });

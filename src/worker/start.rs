@@ -65,13 +65,13 @@ struct Recruit<'a> {
 pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
     let (advertised, port) = match config.advertise.as_deref() {
         None => (None, None),
-        Some(typed) => {
-            split_address(typed).map(|(host, port)| (Some(host), port)).ok_or_else(|| {
+        Some(typed) => split_address(typed)
+            .map(|(host, port)| (Some(host), port))
+            .ok_or_else(|| {
                 Error::config(format!(
                     "DISTA_ADVERTISE is {typed:?}, but must be a host or host:port"
                 ))
-            })?
-        }
+            })?,
     };
     let (build, token) = (registry::build(config)?, Token::find(config)?);
     let mut recruit = Recruit::new(config, build, token, &config.store_dir(), false)?;
@@ -81,7 +81,10 @@ pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
             io::ErrorKind::AddrInUse => "give each worker its own in DISTA_ADVERTISE, or none",
             _ => "check DISTA_BIND, and the port in DISTA_ADVERTISE",
         };
-        Error::io(format!("the worker cannot listen on port {port}"), format!("{cause}; {remedy}"))
+        Error::io(
+            format!("the worker cannot listen on port {port}"),
+            format!("{cause}; {remedy}"),
+        )
     })?;
     let bound = listener.local_addr()?;
     recruit.listeners.push(Listener::Tcp(listener));
@@ -90,8 +93,9 @@ pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
     });
 
     let address = |stream: &Stream| {
-        let ip =
-            Some(bound.ip()).filter(|ip| !IpAddr::is_unspecified(ip)).or(address::local_ip(stream));
+        let ip = Some(bound.ip())
+            .filter(|ip| !IpAddr::is_unspecified(ip))
+            .or(address::local_ip(stream));
         join_address(
             &advertised.map_or(ip.unwrap_or(bound.ip()).to_string(), str::to_owned),
             bound.port(),
@@ -113,9 +117,15 @@ pub(crate) fn serve_local(
     folder: &Path,
 ) -> Result<Infallible> {
     let recruit = Recruit::new(config, build, token, folder, true)?;
-    let address = folder.join(socket_name(recruit.origin)).display().to_string();
+    let address = folder
+        .join(socket_name(recruit.origin))
+        .display()
+        .to_string();
     let gone = |cause: Error| Error::new(ErrorKind::HeadLost, cause.to_string());
-    let stream = recruit.neighbours.connect(HEAD_SOCKET).map_err(|cause| gone(cause.into()))?;
+    let stream = recruit
+        .neighbours
+        .connect(HEAD_SOCKET)
+        .map_err(|cause| gone(cause.into()))?;
     let hello = recruit.hello(address.clone());
     let welcome = greet(&stream, &recruit.token, "the head", &hello).map_err(gone)?;
     recruit.serve(stream, welcome, address)
@@ -139,7 +149,11 @@ impl<'a> Recruit<'a> {
             member: Member::this_process(build, config),
             token,
             store: Store::open(config, if is_local { config.worker_count() } else { 1 })?,
-            checkpoints: config.checkpoint_uri.as_deref().map(Checkpoints::open).transpose()?,
+            checkpoints: config
+                .checkpoint_uri
+                .as_deref()
+                .map(Checkpoints::open)
+                .transpose()?,
             neighbours: Rendezvous::open(folder)?,
             listeners: Vec::new(),
             is_local,
@@ -149,7 +163,14 @@ impl<'a> Recruit<'a> {
     fn hello(&self, address: String) -> Hello {
         HAS_GREETED.store(true, Relaxed);
         let (member, slots) = (self.member.clone(), self.config.slots() as u32);
-        Hello { origin: self.origin, role: Role::Worker { member, address, slots } }
+        Hello {
+            origin: self.origin,
+            role: Role::Worker {
+                member,
+                address,
+                slots,
+            },
+        }
     }
 
     fn serve(self, stream: Stream, welcome: Welcome, address: String) -> Result<Infallible> {
@@ -164,14 +185,20 @@ impl<'a> Recruit<'a> {
             is_local,
             ..
         } = self;
-        let clock = Clock { joined: Instant::now(), head_time_then: welcome.now };
+        let clock = Clock {
+            joined: Instant::now(),
+            head_time_then: welcome.now,
+        };
         // Nobody is sent here before a task has run, and a worker that never joins leaves no file.
         if is_local || config.shm() {
             listeners.push(neighbours.listen(&socket_name(origin)).map_err(|cause| {
                 Error::config(format!("cannot make a socket in DISTA_STORE_DIR: {cause}"))
             })?);
         }
-        let contact = Contact { origin, address: Some(address) };
+        let contact = Contact {
+            origin,
+            address: Some(address),
+        };
         let holder = Holder {
             contact,
             store,
@@ -181,7 +208,13 @@ impl<'a> Recruit<'a> {
         };
         let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
         let exchange = Arc::clone(&session.exchange);
-        Gate::spawn(listeners, TokenGuard { token, admit: move |stream| exchange.accept(stream) })?;
+        Gate::spawn(
+            listeners,
+            TokenGuard {
+                token,
+                admit: move |stream| exchange.accept(stream),
+            },
+        )?;
 
         let worker = WORKER.get_or_init(|| {
             Arc::new(Worker {
@@ -215,7 +248,10 @@ fn run_setups() -> Result<()> {
     panics::install_hook();
     let result = registry::setups().into_iter().try_for_each(|setup| {
         let failed = |error: Error| {
-            Error::new(error.kind(), format!("setup {} failed: {error}", setup.name))
+            Error::new(
+                error.kind(),
+                format!("setup {} failed: {error}", setup.name),
+            )
         };
         panics::catch(setup.run).map_err(failed)
     });
@@ -236,7 +272,9 @@ fn await_joining() -> Option<&'static Arc<Worker>> {
 /// The first SIGTERM drains the worker, and the second ends it.
 fn hear_sigterm() -> Result<()> {
     let mut signals = Signals::new([SIGTERM])?;
-    SigSet::from(Signal::SIGTERM).thread_unblock().map_err(io::Error::from)?;
+    SigSet::from(Signal::SIGTERM)
+        .thread_unblock()
+        .map_err(io::Error::from)?;
     Ok(spawn("signals", move || {
         let mut signals = signals.forever();
         signals.next();

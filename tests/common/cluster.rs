@@ -51,8 +51,16 @@ impl Cluster {
             .map(|&(name, value)| (name.into(), value.into()))
             .collect();
         let head = Process::spawn(head.env("DISTA_PORT", "0").envs(settings.clone()));
-        let address = format!("127.0.0.1:{}", head.await_line("dista head listening on port "));
-        Self { head, address, settings, scratch }
+        let address = format!(
+            "127.0.0.1:{}",
+            head.await_line("dista head listening on port ")
+        );
+        Self {
+            head,
+            address,
+            settings,
+            scratch,
+        }
     }
 
     /// This binary in a role.
@@ -64,7 +72,9 @@ impl Cluster {
 
     /// Gives `command` what it needs to reach this head.
     pub fn aim<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.envs(self.settings.clone()).env("DISTA_HEAD", &self.address)
+        command
+            .envs(self.settings.clone())
+            .env("DISTA_HEAD", &self.address)
     }
 
     /// Starts a worker, and waits until it has joined.
@@ -73,10 +83,15 @@ impl Cluster {
     }
 
     pub fn worker_with(&self, settings: &[(&str, &str)]) -> Process {
-        let worker =
-            Process::spawn(self.aim(&mut Self::role("worker")).envs(settings.iter().copied()));
+        let worker = Process::spawn(
+            self.aim(&mut Self::role("worker"))
+                .envs(settings.iter().copied()),
+        );
         until("the worker joins", || {
-            self.stats().workers.iter().any(|joined| joined.pid == u64::from(worker.pid()))
+            self.stats()
+                .workers
+                .iter()
+                .any(|joined| joined.pid == u64::from(worker.pid()))
         });
         worker
     }
@@ -87,7 +102,10 @@ impl Cluster {
 
     /// The settings of a driver in this process.
     pub fn builder(&self) -> Builder {
-        Runtime::builder().head(&self.address).token(Self::TOKEN).store_dir(self.store_dir())
+        Runtime::builder()
+            .head(&self.address)
+            .token(Self::TOKEN)
+            .store_dir(self.store_dir())
     }
 
     pub fn driver(&self) -> Runtime {

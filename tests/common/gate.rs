@@ -31,7 +31,10 @@ impl Scratch {
     }
 
     pub fn gate(&self, name: &str) -> Gate {
-        Gate { arrivals: self.tally(name), latch: self.path().join(name).with_extension("open") }
+        Gate {
+            arrivals: self.tally(name),
+            latch: self.path().join(name).with_extension("open"),
+        }
     }
 }
 
@@ -42,8 +45,13 @@ pub struct Tally(PathBuf);
 impl Tally {
     /// Returns how many there are now.
     pub fn mark(&self) -> usize {
-        let mut file = File::options().create(true).append(true).open(&self.0).unwrap();
-        file.write_all(format!("{}\n", std::process::id()).as_bytes()).unwrap();
+        let mut file = File::options()
+            .create(true)
+            .append(true)
+            .open(&self.0)
+            .unwrap();
+        file.write_all(format!("{}\n", std::process::id()).as_bytes())
+            .unwrap();
         self.count()
     }
 
@@ -77,7 +85,9 @@ impl Gate {
     /// Waits until `count` tasks have arrived, and returns the process of the last of those.
     #[track_caller]
     pub fn await_arrival(&self, count: usize) -> u32 {
-        eventually("tasks reach the gate", || self.arrivals.pids().get(count - 1).copied())
+        eventually("tasks reach the gate", || {
+            self.arrivals.pids().get(count - 1).copied()
+        })
     }
 
     pub fn open(&self) {

@@ -9,7 +9,9 @@ pub const MIB: usize = 1 << 20;
 /// The resident memory that a process shares with no file.
 pub fn private_bytes(pid: u32) -> usize {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
     kib.unwrap().trim().parse::<usize>().unwrap() << 10
 }
 

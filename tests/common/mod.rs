@@ -48,7 +48,9 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 #[track_caller]
 pub fn assert_fails<T>(result: dista::Result<T>, kind: ErrorKind, text: &str) {
-    let Err(error) = result else { panic!("expected {kind:?} with {text:?}, and it succeeded") };
+    let Err(error) = result else {
+        panic!("expected {kind:?} with {text:?}, and it succeeded")
+    };
     assert!(
         error.kind() == kind && error.to_string().contains(text),
         "expected {kind:?} with {text:?}: {error:?}"

@@ -12,7 +12,13 @@ use super::eventually;
 /// A command that runs one test of this binary, as a program.
 pub fn this_binary(test: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
+    command.args([
+        test,
+        "--exact",
+        "--include-ignored",
+        "--nocapture",
+        "--quiet",
+    ]);
     command
 }
 
@@ -37,9 +43,17 @@ impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
         let to = |file: &NamedTempFile| file.as_file().try_clone().unwrap();
-        let child =
-            command.stdin(Stdio::null()).stdout(to(&stdout)).stderr(to(&stderr)).spawn().unwrap();
-        Self { child, stdout, stderr }
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(to(&stdout))
+            .stderr(to(&stderr))
+            .spawn()
+            .unwrap();
+        Self {
+            child,
+            stdout,
+            stderr,
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -63,8 +77,13 @@ impl Process {
     pub fn await_line(&self, text: &str) -> String {
         eventually(&format!("it prints {text:?}"), || {
             let (was_alive, stdout) = (is_alive(self.pid()), self.stdout());
-            let rest = stdout.split_once(text).and_then(|(_, rest)| rest.split_once('\n'));
-            assert!(was_alive || rest.is_some(), "it ended without printing {text:?}");
+            let rest = stdout
+                .split_once(text)
+                .and_then(|(_, rest)| rest.split_once('\n'));
+            assert!(
+                was_alive || rest.is_some(),
+                "it ended without printing {text:?}"
+            );
             rest.map(|(rest, _)| rest.to_owned())
         })
     }
@@ -80,7 +99,12 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {
-            eprintln!("--- process {}\n{}{}", self.pid(), self.stdout(), self.stderr());
+            eprintln!(
+                "--- process {}\n{}{}",
+                self.pid(),
+                self.stdout(),
+                self.stderr()
+            );
         }
     }
 }

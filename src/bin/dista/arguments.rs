@@ -145,7 +145,8 @@ pub struct Stop {
 
 fn seconds(typed: &str) -> Result<f64, String> {
     let time = dista::__private::parse_time(typed.trim());
-    time.map(|time| time.as_secs_f64()).map_err(|expected| format!("expected {expected}"))
+    time.map(|time| time.as_secs_f64())
+        .map_err(|expected| format!("expected {expected}"))
 }
 
 /// The arguments, with `--name=value` as the two words that argh wants.

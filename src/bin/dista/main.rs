@@ -53,14 +53,24 @@ fn main() -> ExitCode {
 
 fn run(out: &mut io::Stdout) -> Result<(), Failure> {
     let words = arguments::words();
-    let Dista { version, head, command } =
-        match Dista::from_args(&["dista"], &words.iter().map(String::as_str).collect::<Vec<_>>()) {
-            Ok(parsed) => parsed,
-            Err(EarlyExit { output, status: Ok(()) }) => return Ok(write!(out, "{output}")?),
-            Err(EarlyExit { output, .. }) => return Err(Failure::Misuse(output)),
-        };
+    let Dista {
+        version,
+        head,
+        command,
+    } = match Dista::from_args(
+        &["dista"],
+        &words.iter().map(String::as_str).collect::<Vec<_>>(),
+    ) {
+        Ok(parsed) => parsed,
+        Err(EarlyExit {
+            output,
+            status: Ok(()),
+        }) => return Ok(write!(out, "{output}")?),
+        Err(EarlyExit { output, .. }) => return Err(Failure::Misuse(output)),
+    };
     let connect = |own: Option<String>| {
-        own.or(head).map_or_else(|| Runtime::builder().admin(), Admin::connect)
+        own.or(head)
+            .map_or_else(|| Runtime::builder().admin(), Admin::connect)
     };
     match command {
         _ if version => writeln!(out, "dista {}", env!("CARGO_PKG_VERSION"))?,
@@ -86,7 +96,11 @@ fn run(out: &mut io::Stdout) -> Result<(), Failure> {
         Some(Command::Scale(scale)) => {
             let policy = policy(&scale)?;
             let demand = Demand::parse(&json(&connect(scale.head)?.status()?))?;
-            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1e3;
+            let now = SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_millis() as f64
+                / 1e3;
             let decision = decide(&demand, &policy, now, scale.pending, scale.short_since);
             writeln!(out, "want {}\nstart {}", decision.want, decision.start)?;
             for address in &decision.drain {
@@ -105,8 +119,18 @@ fn run(out: &mut io::Stdout) -> Result<(), Failure> {
 
 fn json(stats: &dista::Stats) -> String {
     // JSON allows the control characters from DEL on, but terminals obey some of them.
-    let escape = |c: char| if c.is_control() { format!("\\u{:04x}", c as u32) } else { c.into() };
-    serde_json::to_string(stats).expect("plain data").chars().map(escape).collect()
+    let escape = |c: char| {
+        if c.is_control() {
+            format!("\\u{:04x}", c as u32)
+        } else {
+            c.into()
+        }
+    };
+    serde_json::to_string(stats)
+        .expect("plain data")
+        .chars()
+        .map(escape)
+        .collect()
 }
 
 fn show_status(out: &mut io::Stdout, admin: &Admin, options: &Status) -> Result<(), Failure> {
@@ -115,9 +139,11 @@ fn show_status(out: &mut io::Stdout, admin: &Admin, options: &Status) -> Result<
         let stats = admin.status()?;
         match options {
             Status { json: true, .. } => writeln!(out, "{}", json(&stats))?,
-            Status { watch: true, .. } if out.is_terminal() => {
-                write!(out, "{CLEAR_SCREEN}{}", status::page(admin.address(), &stats))?
-            }
+            Status { watch: true, .. } if out.is_terminal() => write!(
+                out,
+                "{CLEAR_SCREEN}{}",
+                status::page(admin.address(), &stats)
+            )?,
             _ => write!(out, "{}", status::page(admin.address(), &stats))?,
         }
         if !options.watch {
@@ -135,8 +161,12 @@ fn policy(scale: &Scale) -> Result<Policy, Failure> {
     }
     let default = Policy::default();
     let policy = Policy {
-        min_workers: scale.min.unwrap_or(default.min_workers.min(scale.max.unwrap_or(u64::MAX))),
-        max_workers: scale.max.unwrap_or(default.max_workers.max(scale.min.unwrap_or(0))),
+        min_workers: scale
+            .min
+            .unwrap_or(default.min_workers.min(scale.max.unwrap_or(u64::MAX))),
+        max_workers: scale
+            .max
+            .unwrap_or(default.max_workers.max(scale.min.unwrap_or(0))),
         tasks_per_worker: scale.per.unwrap_or(default.tasks_per_worker),
         up_after: scale.up_after.unwrap_or(default.up_after),
         idle_before_down: scale.idle.unwrap_or(default.idle_before_down),

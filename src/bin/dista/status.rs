@@ -33,21 +33,44 @@ pub fn page(head: &str, stats: &Stats) -> String {
             "\nstart a worker with: DISTA_ROLE=worker DISTA_HEAD={head} ./your-program"
         ));
     }
-    for BuildStats { registry, program, drivers, .. } in &stats.builds {
+    for BuildStats {
+        registry,
+        program,
+        drivers,
+        ..
+    } in &stats.builds
+    {
         lines.push(format!("\n{} (build {registry})", Printable(program)));
         lines.extend(drivers.iter().flat_map(driver));
-        let workers = stats.workers.iter().filter(|worker| worker.registry == *registry);
+        let workers = stats
+            .workers
+            .iter()
+            .filter(|worker| worker.registry == *registry);
         lines.extend(table(workers.map(worker).collect()));
     }
     lines.join("\n") + "\n"
 }
 
 fn driver(
-    DriverStats { node, pid, submitted, done, failed, waiting, .. }: &DriverStats,
+    DriverStats {
+        node,
+        pid,
+        submitted,
+        done,
+        failed,
+        waiting,
+        ..
+    }: &DriverStats,
 ) -> Vec<String> {
-    let failures = if *failed > 0 { format!(", {failed} failed") } else { String::new() };
-    let progress =
-        format!("  driver {pid} on {}: {done} of {submitted} done{failures}", Printable(node));
+    let failures = if *failed > 0 {
+        format!(", {failed} failed")
+    } else {
+        String::new()
+    };
+    let progress = format!(
+        "  driver {pid} on {}: {done} of {submitted} done{failures}",
+        Printable(node)
+    );
     [progress]
         .into_iter()
         .chain(waiting.iter().map(|why| format!("    {}", Printable(why))))
@@ -78,14 +101,25 @@ fn table(mut rows: Vec<[String; 6]>) -> Vec<String> {
     if rows.is_empty() {
         return vec!["  no workers".into()];
     }
-    rows.insert(0, ["WORKER", "NODE", "PID", "RUNNING", "HOLDS", "STATE"].map(String::from));
+    rows.insert(
+        0,
+        ["WORKER", "NODE", "PID", "RUNNING", "HOLDS", "STATE"].map(String::from),
+    );
     let widths: [_; 6] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
     });
     let line = |row: &[String; 6]| {
-        row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect::<String>()
+        row.iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("  {cell:width$}"))
+            .collect::<String>()
     };
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+    rows.iter()
+        .map(|row| line(row).trim_end().to_owned())
+        .collect()
 }
 
 fn size(bytes: u64) -> String {

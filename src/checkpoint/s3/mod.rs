@@ -83,10 +83,15 @@ impl Storage for S3 {
     fn put(&self, name: &str, parts: &[&[u8]]) -> io::Result<()> {
         let length: u64 = parts.iter().map(|part| part.len() as u64).sum();
         if length > MAX_OBJECT_BYTES {
-            return Err(io::Error::other("it is over 5 GiB, the limit in S3: use a directory"));
+            return Err(io::Error::other(
+                "it is over 5 GiB, the limit in S3: use a directory",
+            ));
         }
         // S3 must not accept a damaged upload, because the last good one is deleted next.
-        let checksum = parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize();
+        let checksum = parts
+            .iter()
+            .fold(Sha256::new(), Sha256::chain_update)
+            .finalize();
         let (key, checksum) = (self.key(name), BASE64_STANDARD.encode(checksum));
         self.patience.retry(|| {
             let credentials = self.keys.current().map_err(Failure::Keys)?;
@@ -106,9 +111,15 @@ impl Storage for S3 {
         let key = self.key(name);
         self.patience.retry(|| {
             let credentials = self.keys.current().map_err(Failure::Keys)?;
-            let url = self.bucket.get_object(Some(&credentials), &key).sign(SIGNATURE_LIFE);
+            let url = self
+                .bucket
+                .get_object(Some(&credentials), &key)
+                .sign(SIGNATURE_LIFE);
             let body = accepted(self.agent.get(url.as_str()).call()?)?;
-            Ok(body.into_with_config().limit(MAX_OBJECT_BYTES).read_to_vec()?)
+            Ok(body
+                .into_with_config()
+                .limit(MAX_OBJECT_BYTES)
+                .read_to_vec()?)
         })
     }
 
@@ -116,7 +127,10 @@ impl Storage for S3 {
         let key = self.key(name);
         self.patience.retry(|| {
             let credentials = self.keys.current().map_err(Failure::Keys)?;
-            let url = self.bucket.delete_object(Some(&credentials), &key).sign(SIGNATURE_LIFE);
+            let url = self
+                .bucket
+                .delete_object(Some(&credentials), &key)
+                .sign(SIGNATURE_LIFE);
             match self.agent.delete(url.as_str()).call()? {
                 response if response.status() == 404 => Ok(()),
                 response => accepted(response).map(drop),
@@ -126,5 +140,7 @@ impl Storage for S3 {
 }
 
 fn chained<'a>(parts: &[&'a [u8]]) -> Box<dyn Read + 'a> {
-    parts.iter().fold(Box::new(io::empty()), |before, &part| Box::new(before.chain(part)))
+    parts.iter().fold(Box::new(io::empty()), |before, &part| {
+        Box::new(before.chain(part))
+    })
 }

@@ -12,8 +12,12 @@ use ureq::http::{Response, StatusCode};
 const MAX_ATTEMPTS: u32 = 5;
 const MAX_ERROR_PAGE_BYTES: u64 = 16 << 10;
 /// The last two are Amazon's and MinIO's words for an upload that was damaged on its way.
-const PASSING_CODES: [&str; 4] =
-    ["RequestTimeout", "OperationAborted", "BadDigest", "XAmzContentChecksumMismatch"];
+const PASSING_CODES: [&str; 4] = [
+    "RequestTimeout",
+    "OperationAborted",
+    "BadDigest",
+    "XAmzContentChecksumMismatch",
+];
 
 #[derive(Clone, Copy)]
 pub(in crate::checkpoint) struct Patience {
@@ -72,16 +76,28 @@ pub(super) fn accepted(response: Response<Body>) -> Result<Body, Failure> {
     }
     let mut page = Vec::new();
     // The status still says enough if the page breaks off.
-    let _ = body.into_reader().take(MAX_ERROR_PAGE_BYTES).read_to_end(&mut page);
+    let _ = body
+        .into_reader()
+        .take(MAX_ERROR_PAGE_BYTES)
+        .read_to_end(&mut page);
     let page = String::from_utf8_lossy(&page);
     let element = |tag| word(page.split_once(tag)?.1.split_once('<')?.0);
-    let region = head.headers.get("x-amz-bucket-region").and_then(|name| word(name.to_str().ok()?));
+    let region = head
+        .headers
+        .get("x-amz-bucket-region")
+        .and_then(|name| word(name.to_str().ok()?));
     let region = region.or_else(|| element("<Region>"));
-    Err(Failure::Refused { status: head.status, code: element("<Code>"), region })
+    Err(Failure::Refused {
+        status: head.status,
+        code: element("<Code>"),
+        region,
+    })
 }
 
 fn word(text: &str) -> Option<String> {
-    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    let is_plain = text
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
     (is_plain && (1..=64).contains(&text.len())).then(|| text.to_owned())
 }
 
@@ -107,7 +123,9 @@ impl Failure {
             }
             Self::Refused { status, code, .. } => {
                 matches!(status.as_u16(), 408 | 429 | 500 | 502 | 503 | 504)
-                    || code.as_deref().is_some_and(|code| PASSING_CODES.contains(&code))
+                    || code
+                        .as_deref()
+                        .is_some_and(|code| PASSING_CODES.contains(&code))
             }
         }
     }
@@ -127,8 +145,15 @@ impl Display for Failure {
             Self::Transport(ureq::Error::BadUri(_)) => f.write_str("the endpoint's URL is invalid"),
             Self::Transport(ureq::Error::Timeout(_)) => f.write_str("S3 timed out"),
             Self::Transport(error) => write!(f, "the connection to S3 failed ({error})"),
-            Self::Refused { status, code, region } => {
-                let name = code.as_deref().or(status.canonical_reason()).unwrap_or_default();
+            Self::Refused {
+                status,
+                code,
+                region,
+            } => {
+                let name = code
+                    .as_deref()
+                    .or(status.canonical_reason())
+                    .unwrap_or_default();
                 write!(f, "S3 answered {} {name}", status.as_u16())?;
                 match (status.as_u16(), region) {
                     (300..=400, Some(region)) => write!(f, "; the bucket's AWS_REGION is {region}"),

@@ -14,7 +14,9 @@ pub(super) type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// The first of `names` that is set and not blank.
 fn variable(environment: Environment, names: &[&str]) -> Option<String> {
     let values = names.iter().filter_map(|name| environment(name));
-    values.map(|value| value.trim().to_owned()).find(|value| !value.is_empty())
+    values
+        .map(|value| value.trim().to_owned())
+        .find(|value| !value.is_empty())
 }
 
 pub(super) fn bucket(name: &str, environment: Environment) -> Result<Bucket, String> {
@@ -28,13 +30,25 @@ pub(super) fn bucket(name: &str, environment: Environment) -> Result<Bucket, Str
     let region = variable(environment, &["AWS_REGION", "AWS_DEFAULT_REGION"]);
     let region = region.unwrap_or("us-east-1".into());
     if !is_name(&region) {
-        return Err(format!("AWS_REGION is {region:?}, but must be a name such as eu-west-1"));
+        return Err(format!(
+            "AWS_REGION is {region:?}, but must be a name such as eu-west-1"
+        ));
     }
     let endpoint = variable(environment, &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]);
     // Amazon's certificates cover one more label, so a name with dots has to go in the path.
-    let is_label = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-    let style = if is_label && endpoint.is_none() { UrlStyle::VirtualHost } else { UrlStyle::Path };
-    let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
+    let is_label = name
+        .bytes()
+        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    let style = if is_label && endpoint.is_none() {
+        UrlStyle::VirtualHost
+    } else {
+        UrlStyle::Path
+    };
+    let domain = if region.starts_with("cn-") {
+        "amazonaws.com.cn"
+    } else {
+        "amazonaws.com"
+    };
     let endpoint = endpoint.unwrap_or_else(|| format!("https://s3.{region}.{domain}"));
     (endpoint.parse().ok())
         .and_then(|endpoint| Bucket::new(endpoint, style, name.to_owned(), region).ok())
@@ -46,16 +60,29 @@ pub(super) fn bucket(name: &str, environment: Environment) -> Result<Bucket, Str
 /// The proxy for the bucket's scheme. ureq would take the first that is set, for any scheme.
 pub(super) fn proxy(bucket: &Bucket, environment: Environment) -> Result<Option<Proxy>, String> {
     let url = bucket.base_url();
-    let is_exempt = |proxy: Proxy| url.as_str().parse().is_ok_and(|uri| proxy.is_no_proxy(&uri));
+    let is_exempt = |proxy: Proxy| {
+        url.as_str()
+            .parse()
+            .is_ok_and(|uri| proxy.is_no_proxy(&uri))
+    };
     let is_direct = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"))
         || Proxy::try_from_env().is_some_and(is_exempt);
     let name = format!("{}_PROXY", url.scheme().to_uppercase());
-    let proxy = variable(environment, &[&name.to_lowercase(), &name, "all_proxy", "ALL_PROXY"]);
-    let Some(proxy) = proxy.filter(|_| !is_direct) else { return Ok(None) };
+    let proxy = variable(
+        environment,
+        &[&name.to_lowercase(), &name, "all_proxy", "ALL_PROXY"],
+    );
+    let Some(proxy) = proxy.filter(|_| !is_direct) else {
+        return Ok(None);
+    };
     let is_usable =
         |proxy: &Proxy| matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https);
     let unusable = || format!("{name} (or ALL_PROXY) must be an http:// or https:// URL");
-    Proxy::new(&proxy).ok().filter(is_usable).map(Some).ok_or_else(unusable)
+    Proxy::new(&proxy)
+        .ok()
+        .filter(is_usable)
+        .map(Some)
+        .ok_or_else(unusable)
 }
 
 pub(super) fn tls(environment: Environment) -> Result<TlsConfig, String> {
@@ -64,17 +91,25 @@ pub(super) fn tls(environment: Environment) -> Result<TlsConfig, String> {
         None => RootCerts::WebPki,
     };
     // Handed over rather than installed, because the process's default is the program's to choose.
-    #[expect(deprecated, reason = "ring has no post-quantum algorithms, but is a smaller build")]
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum algorithms, but is a smaller build"
+    )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    Ok(TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(provider).build())
+    Ok(TlsConfig::builder()
+        .root_certs(roots)
+        .unversioned_rustls_crypto_provider(provider)
+        .build())
 }
 
 fn roots(file: &str) -> Result<RootCerts, String> {
     let pem = fs::read(file).map_err(|error| error.to_string())?;
-    let certificates = parse_pem(&pem).map_while(Result::ok).filter_map(|item| match item {
-        PemItem::Certificate(certificate) => Some(certificate),
-        _ => None,
-    });
+    let certificates = parse_pem(&pem)
+        .map_while(Result::ok)
+        .filter_map(|item| match item {
+            PemItem::Certificate(certificate) => Some(certificate),
+            _ => None,
+        });
     match certificates.collect::<Vec<_>>() {
         none if none.is_empty() => Err("it holds no PEM certificate".into()),
         certificates => Ok(certificates.into()),
@@ -102,8 +137,10 @@ impl Keys {
             .or_else(|| Some(variable("HOME")? + "/.aws/credentials"))
             .and_then(|path| std::path::absolute(path).ok())
             .ok_or(missing)?;
-        let keys =
-            Self::File { path, profile: variable("AWS_PROFILE").unwrap_or("default".into()) };
+        let keys = Self::File {
+            path,
+            profile: variable("AWS_PROFILE").unwrap_or("default".into()),
+        };
         keys.current().map_err(|why| format!("{missing} ({why})"))?;
         Ok(keys)
     }
@@ -130,7 +167,9 @@ fn credentials(value: impl Fn(&str) -> Option<String>) -> Option<Result<Credenti
             None => Credentials::new(key, secret),
         })),
         (None, None) => None,
-        _ => Some(Err("only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set".into())),
+        _ => Some(Err(
+            "only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set".into(),
+        )),
     }
 }
 
@@ -150,20 +189,42 @@ pub(super) mod tests {
     use super::*;
 
     pub(crate) fn given(pairs: &[(&str, &str)]) -> impl Fn(&str) -> Option<String> {
-        |name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
+        |name| {
+            pairs
+                .iter()
+                .find(|pair| pair.0 == name)
+                .map(|pair| pair.1.to_owned())
+        }
     }
 
     #[test]
     fn the_endpoint_follows_the_variables() {
         let url = |name, pairs| bucket(name, &given(pairs)).map(|it| it.base_url().to_string());
-        assert_eq!(url("b", &[]).unwrap(), "https://b.s3.us-east-1.amazonaws.com/");
+        assert_eq!(
+            url("b", &[]).unwrap(),
+            "https://b.s3.us-east-1.amazonaws.com/"
+        );
         let regions = [("AWS_REGION", " "), ("AWS_DEFAULT_REGION", "eu-west-1")];
-        assert_eq!(url("a.b", &regions).unwrap(), "https://s3.eu-west-1.amazonaws.com/a.b/");
-        let both = [("AWS_ENDPOINT_URL", "http://all"), ("AWS_ENDPOINT_URL_S3", "http://s3:90/x")];
+        assert_eq!(
+            url("a.b", &regions).unwrap(),
+            "https://s3.eu-west-1.amazonaws.com/a.b/"
+        );
+        let both = [
+            ("AWS_ENDPOINT_URL", "http://all"),
+            ("AWS_ENDPOINT_URL_S3", "http://s3:90/x"),
+        ];
         assert_eq!(url("b", &both).unwrap(), "http://s3:90/x/b/");
 
-        assert!(url("b", &[("AWS_ENDPOINT_URL", "minio:9000")]).unwrap_err().contains("http://"));
-        assert!(url("b", &[("AWS_REGION", "eu/west")]).unwrap_err().contains("AWS_REGION"));
+        assert!(
+            url("b", &[("AWS_ENDPOINT_URL", "minio:9000")])
+                .unwrap_err()
+                .contains("http://")
+        );
+        assert!(
+            url("b", &[("AWS_REGION", "eu/west")])
+                .unwrap_err()
+                .contains("AWS_REGION")
+        );
     }
 
     #[test]
@@ -182,14 +243,24 @@ pub(super) mod tests {
         write("first");
         let keys = Keys::find(&given(&[path, ("AWS_PROFILE", "work")])).unwrap();
         write("second==");
-        assert_eq!(keys.current(), Ok(Credentials::new_with_token("key", "secret", "second==")));
+        assert_eq!(
+            keys.current(),
+            Ok(Credentials::new_with_token("key", "secret", "second=="))
+        );
 
         let current = |pairs: &[_]| Keys::find(&given(pairs))?.current();
         let (key, secret) = (("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b"));
         assert_eq!(current(&[path]), Ok(Credentials::new("other", "other")));
-        assert_eq!(current(&[path, key, secret]), Ok(Credentials::new("a", "b")));
+        assert_eq!(
+            current(&[path, key, secret]),
+            Ok(Credentials::new("a", "b"))
+        );
         assert!(current(&[path, key]).unwrap_err().contains("only one"));
-        assert!(current(&[path, ("AWS_PROFILE", "play")]).unwrap_err().contains("profile play"));
+        assert!(
+            current(&[path, ("AWS_PROFILE", "play")])
+                .unwrap_err()
+                .contains("profile play")
+        );
         assert!(current(&[]).unwrap_err().starts_with("no S3 credentials"));
     }
 
@@ -199,11 +270,21 @@ pub(super) mod tests {
             let bucket = bucket("b", &given(&[("AWS_ENDPOINT_URL", endpoint)])).unwrap();
             proxy(&bucket, &given(pairs)).map(|proxy| Some(proxy?.host().to_owned()))
         };
-        let (secure, socks) = (("HTTPS_PROXY", "secure:3128"), ("ALL_PROXY", "socks5://all"));
-        assert_eq!(host("https://s3.test", &[secure, socks]), Ok(Some("secure".into())));
+        let (secure, socks) = (
+            ("HTTPS_PROXY", "secure:3128"),
+            ("ALL_PROXY", "socks5://all"),
+        );
+        assert_eq!(
+            host("https://s3.test", &[secure, socks]),
+            Ok(Some("secure".into()))
+        );
         assert_eq!(host("http://s3.test", &[secure]), Ok(None));
         assert_eq!(host("https://localhost", &[secure]), Ok(None));
-        assert!(host("http://s3.test", &[secure, socks]).unwrap_err().starts_with("HTTP_PROXY"));
+        assert!(
+            host("http://s3.test", &[secure, socks])
+                .unwrap_err()
+                .starts_with("HTTP_PROXY")
+        );
     }
 
     #[test]

@@ -19,7 +19,10 @@ const QUICK: Patience = Patience {
 };
 /// More than sockets buffer, and than ureq reads unless told to.
 const LARGE_BYTES: usize = 12 << 20;
-const NEXT: Label = Label { serial: LABEL.serial + 1, ..LABEL };
+const NEXT: Label = Label {
+    serial: LABEL.serial + 1,
+    ..LABEL
+};
 
 #[derive(Clone, Copy)]
 enum Fault {
@@ -64,12 +67,18 @@ impl Mock {
             ("AWS_SESSION_TOKEN", "hush-token"),
         ];
         let s3 = S3::open("bucket//jobs/", &given(&variables), QUICK).unwrap();
-        Self { checkpoints: Checkpoints(Box::new(s3)), faults, requests }
+        Self {
+            checkpoints: Checkpoints(Box::new(s3)),
+            faults,
+            requests,
+        }
     }
 
     /// Runs `work` against `faults`, which must all fire. Also gives the number of requests.
     fn under<T>(&self, faults: &[Fault], work: impl Fn(&Checkpoints) -> T) -> (T, usize) {
-        faults.iter().for_each(|&fault| self.faults.send(fault).unwrap());
+        faults
+            .iter()
+            .for_each(|&fault| self.faults.send(fault).unwrap());
         let result = work(&self.checkpoints);
         assert!(self.faults.is_empty());
         (result, self.requests.try_iter().count())
@@ -87,20 +96,26 @@ fn answer(
     let mut body = vec![0; header("content-length: ").map_or(0, |bytes| bytes.parse().unwrap())];
     match (header("expect: "), fault) {
         (Some(_), Some(Fault::Refuse(..))) => body.clear(),
-        (Some(_), _) => client.get_ref().write_all(b"HTTP/1.1 100 Continue\r\n\r\n").unwrap(),
+        (Some(_), _) => client
+            .get_ref()
+            .write_all(b"HTTP/1.1 100 Continue\r\n\r\n")
+            .unwrap(),
         (None, _) => {}
     }
     client.read_exact(&mut body).unwrap();
     let (status, page) = match (fault, method) {
         // As S3 does, it quotes the request.
-        (Some(Fault::Refuse(status, code)), _) => {
-            (status, format!("<Code>{code}</Code><Message>{}</Message>", head[0]).into_bytes())
-        }
+        (Some(Fault::Refuse(status, code)), _) => (
+            status,
+            format!("<Code>{code}</Code><Message>{}</Message>", head[0]).into_bytes(),
+        ),
         (_, "PUT") => {
             objects.insert(path.into(), body);
             (200, vec![])
         }
-        (_, "GET") => objects.get(path).map_or((404, vec![]), |object| (200, object.clone())),
+        (_, "GET") => objects
+            .get(path)
+            .map_or((404, vec![]), |object| (200, object.clone())),
         _ => (objects.remove(path).map_or(404, |_| 204), vec![]),
     };
     let head = format!(
@@ -122,16 +137,32 @@ fn answer(
 
 #[test]
 fn objects_are_flat_under_the_prefix_and_signed_with_the_session() {
-    let Mock { checkpoints, requests, .. } = Mock::start();
+    let Mock {
+        checkpoints,
+        requests,
+        ..
+    } = Mock::start();
     assert!(requests.is_empty());
     checkpoints.write(&LABEL, b"state").unwrap();
     let request = requests.recv().unwrap();
-    assert!(request.starts_with("PUT /bucket/jobs/actor-7-2.checkpoint?"), "{request}");
-    assert!(request.contains("X-Amz-Security-Token=hush-token"), "{request}");
+    assert!(
+        request.starts_with("PUT /bucket/jobs/actor-7-2.checkpoint?"),
+        "{request}"
+    );
+    assert!(
+        request.contains("X-Amz-Security-Token=hush-token"),
+        "{request}"
+    );
     assert!(!request.contains("hush-secret"));
     checkpoints.delete(7, 2).unwrap();
     checkpoints.delete(7, 2).unwrap();
-    assert!(checkpoints.read(&LABEL).unwrap_err().to_string().ends_with("404 Not Found"));
+    assert!(
+        checkpoints
+            .read(&LABEL)
+            .unwrap_err()
+            .to_string()
+            .ends_with("404 Not Found")
+    );
 }
 
 #[test]
@@ -143,8 +174,14 @@ fn what_passes_is_retried() {
         Fault::Stall,
         Fault::Cut,
     ];
-    assert_eq!(mock.under(&faults, |s3| s3.write(&LABEL, b"state")), (Ok(()), 5));
-    assert_eq!(mock.under(&faults, |s3| s3.read(&LABEL)), (Ok(b"state".into()), 5));
+    assert_eq!(
+        mock.under(&faults, |s3| s3.write(&LABEL, b"state")),
+        (Ok(()), 5)
+    );
+    assert_eq!(
+        mock.under(&faults, |s3| s3.read(&LABEL)),
+        (Ok(b"state".into()), 5)
+    );
     let faults = [Fault::Refuse(400, "RequestTimeout")];
     assert_eq!(mock.under(&faults, |s3| s3.delete(7, 2)), (Ok(()), 2));
 }
@@ -160,14 +197,25 @@ fn the_rest_is_a_clear_error_and_the_last_good_checkpoint_stays() {
         (Fault::Refuse(403, "AccessDenied"), 1, denied),
         (Fault::Refuse(307, "Moved"), 1, moved),
         (Fault::Refuse(404, "\x1b[2J"), 1, "answered 404 Not Found"),
-        (Fault::Refuse(500, "InternalError"), 5, "answered 500 InternalError, after 5 attempts"),
-        (Fault::Refuse(503, "SlowDown"), 5, "answered 503 SlowDown, after 5 attempts"),
+        (
+            Fault::Refuse(500, "InternalError"),
+            5,
+            "answered 500 InternalError, after 5 attempts",
+        ),
+        (
+            Fault::Refuse(503, "SlowDown"),
+            5,
+            "answered 503 SlowDown, after 5 attempts",
+        ),
         (Fault::Stall, 5, "timed out, after 5 attempts"),
     ] {
         let (result, requests) = mock.under(&vec![fault; attempts], |s3| s3.write(&NEXT, b"next"));
         let file = "s3://bucket/jobs/actor-7-3.checkpoint";
         let expected = format!("cannot write checkpoint {file}: S3 {cause}");
-        assert_eq!((result.unwrap_err().to_string(), requests), (expected, attempts));
+        assert_eq!(
+            (result.unwrap_err().to_string(), requests),
+            (expected, attempts)
+        );
     }
     assert_eq!(mock.checkpoints.read(&LABEL).unwrap(), b"good");
 }
@@ -178,14 +226,25 @@ fn a_large_state_may_be_slow_and_hears_why_it_is_refused() {
     let state = vec![7; LARGE_BYTES];
     let write = |s3: &Checkpoints| s3.write(&LABEL, &state);
     let (refused, requests) = mock.under(&[Fault::Refuse(403, "AccessDenied")], write);
-    assert!(refused.unwrap_err().to_string().contains("403 AccessDenied") && requests == 1);
+    assert!(
+        refused
+            .unwrap_err()
+            .to_string()
+            .contains("403 AccessDenied")
+            && requests == 1
+    );
     assert_eq!(mock.under(&[Fault::Stall], write), (Ok(()), 2));
     assert!(mock.under(&[Fault::Dawdle], |s3| s3.read(&LABEL)) == (Ok(state), 1));
 }
 
 #[test]
 fn a_prefix_cannot_climb_out_of_its_bucket() {
-    assert!(S3::open("bucket/../other", &given(&[]), QUICK).err().unwrap().contains(".."));
+    assert!(
+        S3::open("bucket/../other", &given(&[]), QUICK)
+            .err()
+            .unwrap()
+            .contains("..")
+    );
 }
 
 #[test]
@@ -203,20 +262,37 @@ fn a_real_store_keeps_checkpoints_and_checks_who_asks() {
     }
 
     let error_with = |changed: &str, value: &str| {
-        let environment =
-            |name: &str| if name == changed { Some(value.into()) } else { env::var(name).ok() };
+        let environment = |name: &str| {
+            if name == changed {
+                Some(value.into())
+            } else {
+                env::var(name).ok()
+            }
+        };
         let s3 = S3::open(&place, &environment, Patience::USUAL).unwrap();
-        Checkpoints(Box::new(s3)).write(&LABEL, &large[1..]).unwrap_err().to_string()
+        Checkpoints(Box::new(s3))
+            .write(&LABEL, &large[1..])
+            .unwrap_err()
+            .to_string()
     };
     let error = error_with("AWS_SECRET_ACCESS_KEY", "wrong");
     assert!(error.contains("403 SignatureDoesNotMatch"), "{error}");
     if endpoint.starts_with("https") && env::var("AWS_CA_BUNDLE").is_ok() {
         let error = error_with("AWS_CA_BUNDLE", "");
-        assert!(error.contains("certificate") && !error.contains("attempts"), "{error}");
+        assert!(
+            error.contains("certificate") && !error.contains("attempts"),
+            "{error}"
+        );
     }
     assert!(checkpoints.read(&LABEL).unwrap() == large);
 
     checkpoints.delete(LABEL.actor, LABEL.serial).unwrap();
     checkpoints.delete(LABEL.actor, LABEL.serial).unwrap();
-    assert!(checkpoints.read(&LABEL).unwrap_err().to_string().ends_with("404 NoSuchKey"));
+    assert!(
+        checkpoints
+            .read(&LABEL)
+            .unwrap_err()
+            .to_string()
+            .ends_with("404 NoSuchKey")
+    );
 }

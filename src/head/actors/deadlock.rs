@@ -19,20 +19,33 @@ impl Head {
         {
             host.awaits = on;
         }
-        let awaited = on.filter(|_| !self.actors.is_empty()).and_then(|on| self.maker_of(on));
+        let awaited = on
+            .filter(|_| !self.actors.is_empty())
+            .and_then(|on| self.maker_of(on));
         let Some(awaited) = awaited else { return };
-        let Some(cycle) = self.cycle_through(awaited) else { return };
-        let actors = cycle.into_iter().rev().filter_map(|call| self.tasks[call].actor(call));
-        let mut names: Vec<_> =
-            actors.map(|actor| format!("{} {}", self.actors[&actor].type_name, actor.0)).collect();
+        let Some(cycle) = self.cycle_through(awaited) else {
+            return;
+        };
+        let actors = cycle
+            .into_iter()
+            .rev()
+            .filter_map(|call| self.tasks[call].actor(call));
+        let mut names: Vec<_> = actors
+            .map(|actor| format!("{} {}", self.actors[&actor].type_name, actor.0))
+            .collect();
         names.dedup();
         let text = match &names[..] {
             [] => return,
             [only] => format!("deadlock: the actor {only} waits for itself"),
-            _ => format!("deadlock: the actors {} wait for each other", names.join(" and ")),
+            _ => format!(
+                "deadlock: the actors {} wait for each other",
+                names.join(" and ")
+            ),
         };
-        self.doomed
-            .push((awaited, Error::new(ErrorKind::Deadlock, text).in_task(self.name_of(awaited))));
+        self.doomed.push((
+            awaited,
+            Error::new(ErrorKind::Deadlock, text).in_task(self.name_of(awaited)),
+        ));
     }
 
     /// The calls by which `start` waits for itself, last first.
@@ -42,7 +55,9 @@ impl Head {
         while let Some(call) = pending.pop() {
             for result in self.blockers(call) {
                 budget.next()?;
-                let Some(next) = self.maker_of(result) else { continue };
+                let Some(next) = self.maker_of(result) else {
+                    continue;
+                };
                 if next == start {
                     return Some(
                         std::iter::successors(Some(call), |call| reached_from.get(call).copied())
@@ -63,24 +78,41 @@ impl Head {
         let task = &self.tasks[call];
         let actor = task.actor(call).map(|actor| &self.actors[&actor]);
         let awaited = match (task.state, actor) {
-            (State::Sent { worker }, _) => {
-                self.workers[&worker].assigned[call].wait.as_deref().copied().flatten()
-            }
-            (_, Some(Actor { host: Some(host), .. })) => host.awaits,
+            (State::Sent { worker }, _) => self.workers[&worker].assigned[call]
+                .wait
+                .as_deref()
+                .copied()
+                .flatten(),
+            (
+                _,
+                Some(Actor {
+                    host: Some(host), ..
+                }),
+            ) => host.awaits,
             // Its constructor may still lack an input.
-            (_, Some(Actor { log, .. })) => {
-                log.iter().next().map(|first| first.id).filter(|&first| first != call)
-            }
+            (_, Some(Actor { log, .. })) => log
+                .iter()
+                .next()
+                .map(|first| first.id)
+                .filter(|&first| first != call),
             _ => None,
         };
-        let inputs =
-            if matches!(task.state, State::Waiting { .. }) { &task.inputs[..] } else { &[] };
+        let inputs = if matches!(task.state, State::Waiting { .. }) {
+            &task.inputs[..]
+        } else {
+            &[]
+        };
         // Only a call that has not reached the log is held up by its caller's earlier ones.
         let lane = actor.and_then(|actor| actor.lanes.get(&caller(call, task)));
         let earlier = lane.into_iter().flat_map(move |lane| {
-            let position = lane.iter().take(MAX_VISITS).position(|&other| other == call);
+            let position = lane
+                .iter()
+                .take(MAX_VISITS)
+                .position(|&other| other == call);
             lane.range(..position.unwrap_or(0))
         });
-        awaited.into_iter().chain(inputs.iter().chain(earlier).copied())
+        awaited
+            .into_iter()
+            .chain(inputs.iter().chain(earlier).copied())
     }
 }

@@ -69,7 +69,9 @@ impl Head {
         if crew.homeless_actors.is_empty() && !std::mem::take(&mut crew.has_reservations) {
             return;
         }
-        crew.workers.iter().for_each(|&origin| self.workers.at(origin).is_reserved = false);
+        crew.workers
+            .iter()
+            .for_each(|&origin| self.workers.at(origin).is_reserved = false);
         let mut workers: Vec<_> = crew
             .workers
             .iter()
@@ -94,14 +96,20 @@ impl Head {
 
     fn host(&mut self, origin: Origin, worker: Origin) {
         let actor = self.actors.at(origin);
-        self.crews.at(actor.crew).homeless_actors.retain(|&other| other != origin);
+        self.crews
+            .at(actor.crew)
+            .homeless_actors
+            .retain(|&other| other != origin);
         self.workers.at(worker).actor = Some(origin);
         actor.host = Some(Host {
             worker,
             next: actor.log.start(),
             in_flight: VecDeque::new(),
             load: 0,
-            next_serial: actor.snapshot.as_ref().map_or(0, |snapshot| snapshot.next_serial),
+            next_serial: actor
+                .snapshot
+                .as_ref()
+                .map_or(0, |snapshot| snapshot.next_serial),
             awaits: None,
             unsaved_calls: 0,
             retry_save_at_bytes: 0,
@@ -119,7 +127,12 @@ impl Head {
     }
 
     pub(in crate::head) fn set_moving(&mut self, origin: Origin, is_moving: bool) {
-        let host = self.actors.at(origin).host.as_mut().expect("a worker's actor");
+        let host = self
+            .actors
+            .at(origin)
+            .host
+            .as_mut()
+            .expect("a worker's actor");
         host.wants_save |= is_moving && !host.is_moving;
         host.is_moving = is_moving;
         self.stir(origin);
@@ -137,7 +150,9 @@ impl Head {
 
     fn advance(&mut self, origin: Origin) {
         while self.send_save_if_due(origin) || self.send_next_call(origin) {}
-        let Some(actor) = self.actors.get(&origin) else { return };
+        let Some(actor) = self.actors.get(&origin) else {
+            return;
+        };
         if actor.is_killed && self.has_run_everything(actor) {
             self.end_actor(origin, actor.death("was killed"));
         } else if actor.host.as_ref().is_some_and(|host| {
@@ -158,12 +173,21 @@ impl Head {
         let mut unanswered = actor.log.answered.max(actor.log.start())..actor.log.end();
         actor.lanes.is_empty()
             && !unanswered.any(is_wanted)
-            && actor.host.as_ref().is_none_or(|host| host.travelling.is_none())
+            && actor
+                .host
+                .as_ref()
+                .is_none_or(|host| host.travelling.is_none())
     }
 
     /// Moves on by one call of the log, if the host has room. Returns whether it did.
     fn send_next_call(&mut self, origin: Origin) -> bool {
-        let Some(Actor { host: Some(host), log, driver, .. }) = self.actors.get(&origin) else {
+        let Some(Actor {
+            host: Some(host),
+            log,
+            driver,
+            ..
+        }) = self.actors.get(&origin)
+        else {
             return false;
         };
         let has_room =
@@ -173,8 +197,12 @@ impl Head {
             return false;
         }
         let (position, entry) = (host.next, &log[host.next]);
-        let (id, fate, target, failed_input) =
-            (entry.id, entry.fate, entry.target, self.failed_input(&entry.inputs));
+        let (id, fate, target, failed_input) = (
+            entry.id,
+            entry.fate,
+            entry.target,
+            self.failed_input(&entry.inputs),
+        );
         let is_wanted = self.tasks.get(id).is_some();
         let actor = self.actors.at(origin);
         let host = actor.host.as_mut().expect("seen above");
@@ -187,18 +215,36 @@ impl Head {
                 self.doom_by_input(id, &error);
             }
             (_, Some(error)) => {
-                let why =
-                    actor.death(format!("cannot be restored, as a call's input failed: {error}"));
+                let why = actor.death(format!(
+                    "cannot be restored, as a call's input failed: {error}"
+                ));
                 self.end_actor(origin, why);
             }
             _ if matches!(target, Target::Checkpoint(_)) => self.send_save(origin, Some(id)),
             (_, None) => {
-                let Entry { function, arguments, inputs, options, .. } = &actor.log[position];
-                let kind = if is_wanted { RunKind::Actor } else { RunKind::Replay };
+                let Entry {
+                    function,
+                    arguments,
+                    inputs,
+                    options,
+                    ..
+                } = &actor.log[position];
+                let kind = if is_wanted {
+                    RunKind::Actor
+                } else {
+                    RunKind::Replay
+                };
                 let driver = Some(actor.driver).filter(|&driver| driver != id.origin);
                 let (function, arguments, options) = (*function, arguments.clone(), *options);
-                let run =
-                    Run { id, kind, function, arguments, inputs: Vec::new(), options, driver };
+                let run = Run {
+                    id,
+                    kind,
+                    function,
+                    arguments,
+                    inputs: Vec::new(),
+                    options,
+                    driver,
+                };
                 let bytes = send_run(&self.objects, &mut self.outbox, host.worker, run, inputs);
                 let cost = self.crews[&actor.crew].cost(function, bytes);
                 host.in_flight.push_back(Sent::Call { id, position, cost });
@@ -222,7 +268,9 @@ impl Head {
         }
         let (next_serial, entry) = (host.next_serial, &mut actor.log[position]);
         let (function, target) = (entry.function, entry.target);
-        let checked = actor.submissions.check_end(entry.fate, &done.ending, next_serial);
+        let checked = actor
+            .submissions
+            .check_end(entry.fate, &done.ending, next_serial);
         if let Err(why) = checked {
             let why = actor.death(format!("cannot be restored: {why}"));
             self.discard_ending(done.id, done.ending);
@@ -233,7 +281,11 @@ impl Head {
         }
 
         let has_run = !matches!(done.ending, Ending::NotRun(_));
-        entry.fate = if has_run { Fate::Answered { next_serial } } else { Fate::Skipped };
+        entry.fate = if has_run {
+            Fate::Answered { next_serial }
+        } else {
+            Fate::Skipped
+        };
         actor.fruitless_hosts = 0;
         let driver = actor.driver;
         self.note_answered(origin, position);
@@ -247,7 +299,13 @@ impl Head {
     /// The actor on `worker` and the position of `call`, if that is what the actor is running.
     pub(super) fn running_on(&self, worker: Origin, call: Id) -> Option<(Origin, u64)> {
         let origin = self.workers.get(&worker)?.actor?;
-        Some((origin, self.actors[&origin].host.as_ref()?.position_of_running(call)?))
+        Some((
+            origin,
+            self.actors[&origin]
+                .host
+                .as_ref()?
+                .position_of_running(call)?,
+        ))
     }
 
     pub(in crate::head) fn restore_failed(
@@ -274,8 +332,9 @@ impl Head {
                     ErrorKind::ActorDied,
                     format!("actor failed to start: {how} ({attempts})"),
                 ),
-                _ => actor
-                    .death(format!("lost its worker without finishing a call ({attempts}): {how}")),
+                _ => actor.death(format!(
+                    "lost its worker without finishing a call ({attempts}): {how}"
+                )),
             };
             return self.end_actor(origin, why);
         }
@@ -306,7 +365,9 @@ impl Head {
     /// Ends an actor's stay on its worker, dead or alive.
     pub(super) fn leave_host(&mut self, origin: Origin) {
         let actor = self.actors.at(origin);
-        let Some(host) = actor.host.take() else { return };
+        let Some(host) = actor.host.take() else {
+            return;
+        };
         if let Some(worker) = self.workers.get_mut(&host.worker) {
             worker.actor = None;
             worker.progress(self.now);
@@ -321,7 +382,10 @@ impl Head {
             // Any other worker might delete the file before this one writes it.
             unreported.for_each(|checkpoint| self.delete_checkpoint(host.worker, checkpoint));
         } else {
-            self.crews.at(actor.crew).stale_checkpoints.extend(unreported);
+            self.crews
+                .at(actor.crew)
+                .stale_checkpoints
+                .extend(unreported);
         }
         if let Some(travelling) = host.travelling {
             self.unpin(travelling.snapshot.id);

@@ -49,9 +49,22 @@ pub(super) enum Fate {
 
 impl Entry {
     pub(super) fn new(id: Id, task: &Task) -> Self {
-        let Task { target, function, options, .. } = *task;
+        let Task {
+            target,
+            function,
+            options,
+            ..
+        } = *task;
         let (arguments, inputs) = (task.arguments.clone(), task.inputs.clone());
-        Self { id, target, function, arguments, inputs, options, fate: Fate::Open }
+        Self {
+            id,
+            target,
+            function,
+            arguments,
+            inputs,
+            options,
+            fate: Fate::Open,
+        }
     }
 }
 
@@ -76,7 +89,10 @@ impl Log {
     pub(super) fn trim(&mut self, position: u64) -> Vec<Id> {
         let count = position.clamp(self.start, self.end()) - self.start;
         self.start += count;
-        self.entries.drain(..count as usize).flat_map(|entry| entry.inputs).collect()
+        self.entries
+            .drain(..count as usize)
+            .flat_map(|entry| entry.inputs)
+            .collect()
     }
 }
 

@@ -63,11 +63,16 @@ pub(super) struct Actor {
 
 impl Actor {
     pub(super) fn is_busy(&self) -> bool {
-        self.host.as_ref().is_some_and(|host| !host.in_flight.is_empty())
+        self.host
+            .as_ref()
+            .is_some_and(|host| !host.in_flight.is_empty())
     }
 
     fn death(&self, why: impl std::fmt::Display) -> Error {
-        Error::new(ErrorKind::ActorDied, format!("actor {} {why}", self.type_name))
+        Error::new(
+            ErrorKind::ActorDied,
+            format!("actor {} {why}", self.type_name),
+        )
     }
 }
 
@@ -88,11 +93,20 @@ impl Head {
             self.create_actor(origin, id, checkpoint_every);
         }
         let (task, job) = (&self.tasks[id], &self.jobs[&self.tasks[id].driver]);
-        let Some(actor) = self.actors.get_mut(&origin).filter(|actor| actor.crew == job.crew)
+        let Some(actor) = self
+            .actors
+            .get_mut(&origin)
+            .filter(|actor| actor.crew == job.crew)
         else {
-            let gone =
-                || Error::new(ErrorKind::ActorDied, "the actor was killed, or its driver has left");
-            return self.doomed.push((id, job.epitaphs.get(&origin).cloned().unwrap_or_else(gone)));
+            let gone = || {
+                Error::new(
+                    ErrorKind::ActorDied,
+                    "the actor was killed, or its driver has left",
+                )
+            };
+            return self
+                .doomed
+                .push((id, job.epitaphs.get(&origin).cloned().unwrap_or_else(gone)));
         };
         if actor.is_killed {
             self.doomed.push((id, actor.death("was killed")));
@@ -108,7 +122,11 @@ impl Head {
             if is_constructor || is_ready && !actor.lanes.contains_key(&caller(id, task)) {
                 self.append_to_log(origin, id);
             } else {
-                actor.lanes.entry(caller(id, task)).or_default().push_back(id);
+                actor
+                    .lanes
+                    .entry(caller(id, task))
+                    .or_default()
+                    .push_back(id);
             }
             if is_ready {
                 self.actor_call_is_ready(origin, id);
@@ -123,13 +141,19 @@ impl Head {
         checkpoint_every: Option<NonZeroU64>,
     ) {
         let (task, name) = (&self.tasks[constructor], self.name_of(constructor));
-        let type_name = name.rsplit_once("::").map_or(name, |(type_name, _)| type_name).to_owned();
+        let type_name = name
+            .rsplit_once("::")
+            .map_or(name, |(type_name, _)| type_name)
+            .to_owned();
         let job = self.jobs.at(task.driver);
         if self.fleet.is_some() && self.actors.len() >= MAX_LOCAL_ACTORS {
             let text = format!(
                 "local mode runs at most {MAX_LOCAL_ACTORS} actors, each in a process; kill some"
             );
-            job.epitaphs.insert(origin, Error::new(ErrorKind::Limit, text).in_task(&type_name));
+            job.epitaphs.insert(
+                origin,
+                Error::new(ErrorKind::Limit, text).in_task(&type_name),
+            );
             return;
         }
         let actor = Actor {
@@ -156,7 +180,9 @@ impl Head {
 
     pub(super) fn actor_call_is_ready(&mut self, origin: Origin, id: Id) {
         self.set_state(id, State::WithActor);
-        let (task, Some(actor)) = (&self.tasks[id], self.actors.get(&origin)) else { return };
+        let (task, Some(actor)) = (&self.tasks[id], self.actors.get(&origin)) else {
+            return;
+        };
         match task.target {
             // Only now, lest the actor take the worker that its inputs need.
             Target::Constructor { .. } => self.crews.at(actor.crew).homeless_actors.push(origin),
@@ -167,7 +193,10 @@ impl Head {
 
     fn advance_lane(&mut self, origin: Origin, caller: Caller) {
         while let Some(lane) = self.actors.at(origin).lanes.get_mut(&caller) {
-            match lane.front().map(|&id| (id, self.tasks.get(id).map(|task| task.state))) {
+            match lane
+                .front()
+                .map(|&id| (id, self.tasks.get(id).map(|task| task.state)))
+            {
                 Some((_, Some(State::Waiting { .. }))) => return,
                 Some((id, state)) => {
                     lane.pop_front();
@@ -182,20 +211,37 @@ impl Head {
 
     fn append_to_log(&mut self, origin: Origin, id: Id) {
         let task = &self.tasks[id];
-        task.inputs.iter().for_each(|&input| self.objects[input].pins += 1);
+        task.inputs
+            .iter()
+            .for_each(|&input| self.objects[input].pins += 1);
         self.actors.at(origin).log.push(Entry::new(id, task));
         self.stir(origin);
     }
 
     /// A call's ref has failed, whether or not the call has run.
     pub(super) fn actor_call_failed(&mut self, origin: Origin, id: Id, task: &Task, error: &Error) {
-        let Some(actor) = self.actors.get(&origin) else { return };
+        let Some(actor) = self.actors.get(&origin) else {
+            return;
+        };
         if let Target::Constructor { .. } = task.target {
-            let why = Error::new(ErrorKind::ActorDied, format!("actor failed to start: {error}"));
+            let why = Error::new(
+                ErrorKind::ActorDied,
+                format!("actor failed to start: {error}"),
+            );
             return self.end_actor(origin, why);
         }
-        if let Some(host) = actor.host.as_ref().filter(|host| host.may_skip(id, &actor.log)) {
-            self.outbox.send(host.worker, WorkerOrder::Abandon { call: id, evict: false });
+        if let Some(host) = actor
+            .host
+            .as_ref()
+            .filter(|host| host.may_skip(id, &actor.log))
+        {
+            self.outbox.send(
+                host.worker,
+                WorkerOrder::Abandon {
+                    call: id,
+                    evict: false,
+                },
+            );
         }
         self.advance_lane(origin, caller(id, task));
         self.stir(origin);
@@ -218,12 +264,17 @@ impl Head {
     }
 
     pub(super) fn stir_actors_of(&mut self, driver: Origin) {
-        self.actors_of(driver).into_iter().for_each(|actor| self.stir(actor));
+        self.actors_of(driver)
+            .into_iter()
+            .for_each(|actor| self.stir(actor));
     }
 
     pub(super) fn end_actors_of(&mut self, driver: Origin) {
         for actor in self.actors_of(driver) {
-            self.end_actor(actor, self.actors[&actor].death("was killed, as its driver has left"));
+            self.end_actor(
+                actor,
+                self.actors[&actor].death("was killed, as its driver has left"),
+            );
         }
     }
 
@@ -233,18 +284,33 @@ impl Head {
         let mut actor = self.actors.remove(&origin).expect("a living actor");
         let crew = self.crews.at(actor.crew);
         crew.homeless_actors.retain(|&other| other != origin);
-        crew.stale_checkpoints.extend(actor.checkpoint.map(|serial| (origin, serial)));
+        crew.stale_checkpoints
+            .extend(actor.checkpoint.map(|serial| (origin, serial)));
 
         let waiting = actor.lanes.values().flatten().copied();
         let unanswered = actor.log.iter().map(|entry| entry.id).chain(waiting);
         self.doomed.extend(
-            unanswered.filter(|&id| self.tasks.get(id).is_some()).map(|id| (id, why.clone())),
+            unanswered
+                .filter(|&id| self.tasks.get(id).is_some())
+                .map(|id| (id, why.clone())),
         );
-        let snapshot =
-            actor.snapshot.filter(|snapshot| snapshot.state.is_some()).map(|snapshot| snapshot.id);
-        actor.submissions.puts(origin).for_each(|id| self.release(id));
-        let pinned = [actor.log.trim(u64::MAX), actor.submissions.trim(origin, u64::MAX)].concat();
-        pinned.into_iter().chain(snapshot).for_each(|id| self.unpin(id));
+        let snapshot = actor
+            .snapshot
+            .filter(|snapshot| snapshot.state.is_some())
+            .map(|snapshot| snapshot.id);
+        actor
+            .submissions
+            .puts(origin)
+            .for_each(|id| self.release(id));
+        let pinned = [
+            actor.log.trim(u64::MAX),
+            actor.submissions.trim(origin, u64::MAX),
+        ]
+        .concat();
+        pinned
+            .into_iter()
+            .chain(snapshot)
+            .for_each(|id| self.unpin(id));
         if !actor.is_killed {
             self.jobs.at(actor.driver).epitaphs.insert(origin, why);
         }

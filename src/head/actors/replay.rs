@@ -70,10 +70,12 @@ impl Submissions {
     }
 
     pub(super) fn results(&self, origin: Origin) -> impl Iterator<Item = Id> {
-        self.made.iter().flat_map(move |(&serial, made)| match made.kind {
-            Kind::Call { results } => Id { origin, serial }.parts(results),
-            Kind::Put => Id { origin, serial }.parts(0),
-        })
+        self.made
+            .iter()
+            .flat_map(move |(&serial, made)| match made.kind {
+                Kind::Call { results } => Id { origin, serial }.parts(results),
+                Kind::Put => Id { origin, serial }.parts(0),
+            })
     }
 
     pub(super) fn puts(&self, origin: Origin) -> impl Iterator<Item = Id> {
@@ -106,18 +108,29 @@ impl Submissions {
 impl Head {
     /// Whether a call from an actor is new. A repeat, or a stray, is answered here.
     pub(in crate::head) fn admit_actor_call(&mut self, from: Origin, call: &Call) -> bool {
-        let Call { id, target, function, arguments, inputs, parent, .. } = call;
+        let Call {
+            id,
+            target,
+            function,
+            arguments,
+            inputs,
+            parent,
+            ..
+        } = call;
         let parent = parent.map(|parent| parent.call);
         let fingerprint =
             FxBuildHasher.hash_one((parent, target, function, &arguments[..], inputs));
-        let kind = Kind::Call { results: target.results() };
+        let kind = Kind::Call {
+            results: target.results(),
+        };
         let admission = self.admit(from, *id, parent, Submission { kind, fingerprint });
         for id in id.parts(target.results()) {
             let outcome = match admission {
                 Admission::New => return true,
-                Admission::Refused => {
-                    Some(Err(Error::new(ErrorKind::ActorDied, "this actor has ended")))
-                }
+                Admission::Refused => Some(Err(Error::new(
+                    ErrorKind::ActorDied,
+                    "this actor has ended",
+                ))),
                 Admission::Repeat => {
                     self.objects[id].is_held = true;
                     self.objects[id].outcome().cloned()
@@ -143,12 +156,33 @@ impl Head {
             Value::Stored(stored) => stored.len,
         });
         let fingerprint = FxBuildHasher.hash_one((parent, content));
-        match self.admit(from, id, parent, Submission { kind: Kind::Put, fingerprint }) {
+        match self.admit(
+            from,
+            id,
+            parent,
+            Submission {
+                kind: Kind::Put,
+                fingerprint,
+            },
+        ) {
             Admission::New => return true,
             Admission::Repeat => {
-                self.actors.at(id.origin).submissions.lost.remove(&id.serial);
-                let Some(first) = self.objects.get(id) else { return true };
-                self.settle(id, first.outcome().filter(|it| it.is_ok()).unwrap_or(outcome).clone());
+                self.actors
+                    .at(id.origin)
+                    .submissions
+                    .lost
+                    .remove(&id.serial);
+                let Some(first) = self.objects.get(id) else {
+                    return true;
+                };
+                self.settle(
+                    id,
+                    first
+                        .outcome()
+                        .filter(|it| it.is_ok())
+                        .unwrap_or(outcome)
+                        .clone(),
+                );
             }
             Admission::Refused => {}
         }
@@ -165,7 +199,9 @@ impl Head {
         parent: Option<Id>,
         submission: Submission,
     ) -> Admission {
-        let Some(actor) = self.actors.get_mut(&id.origin) else { return Admission::Refused };
+        let Some(actor) = self.actors.get_mut(&id.origin) else {
+            return Admission::Refused;
+        };
         let Some(host) = actor.host.as_mut().filter(|host| host.worker == from) else {
             return Admission::Refused;
         };
@@ -217,11 +253,21 @@ impl Head {
     /// The peer that should hear of the result `id`, which has `len` bytes.
     #[inline]
     pub(in crate::head) fn link_of_owner(&mut self, id: Id, len: u64) -> Option<Origin> {
-        let Some(actor) = self.actors.get_mut(&id.origin) else { return Some(id.origin) };
+        let Some(actor) = self.actors.get_mut(&id.origin) else {
+            return Some(id.origin);
+        };
         // A result counts when it first settles, and not when it moves.
-        actor.log.bytes += if self.objects[id].outcome().is_none() { len } else { 0 };
+        actor.log.bytes += if self.objects[id].outcome().is_none() {
+            len
+        } else {
+            0
+        };
         // A host that has yet to repeat the call is told when it does.
-        actor.host.as_ref().filter(|host| id.serial < host.next_serial).map(|host| host.worker)
+        actor
+            .host
+            .as_ref()
+            .filter(|host| id.serial < host.next_serial)
+            .map(|host| host.worker)
     }
 
     /// Values that some log may pin are lost. A snapshot now makes them unnecessary.

@@ -38,26 +38,39 @@ pub(super) struct Travelling {
 
 impl Host {
     fn is_saving(&self) -> bool {
-        self.travelling.is_some() || self.in_flight.iter().any(|sent| matches!(sent, Sent::Save(_)))
+        self.travelling.is_some()
+            || self
+                .in_flight
+                .iter()
+                .any(|sent| matches!(sent, Sent::Save(_)))
     }
 }
 
 impl Head {
     /// Returns whether it sent one.
     pub(super) fn send_save_if_due(&mut self, origin: Origin) -> bool {
-        let Some(actor @ Actor { host: Some(_), is_unsavable: false, .. }) =
-            self.actors.get_mut(&origin)
+        let Some(
+            actor @ Actor {
+                host: Some(_),
+                is_unsavable: false,
+                ..
+            },
+        ) = self.actors.get_mut(&origin)
         else {
             return false;
         };
         let host = actor.host.as_mut().expect("matched");
         let is_full = actor.log.bytes
-            > SAVE_AT_BYTES.max(actor.state_bytes).max(host.retry_save_at_bytes)
+            > SAVE_AT_BYTES
+                .max(actor.state_bytes)
+                .max(host.retry_save_at_bytes)
             && host.next >= actor.log.answered
             && !host.is_saving();
         // Snapshots that kept overtaking each other on their way to the driver would never count.
         let is_periodic = host.travelling.is_none()
-            && actor.checkpoint_every.is_some_and(|every| host.unsaved_calls >= every.get());
+            && actor
+                .checkpoint_every
+                .is_some_and(|every| host.unsaved_calls >= every.get());
         let has_news = host.next > actor.log.start() || actor.log.has_gap;
         let is_due = (is_full || is_periodic || std::mem::take(&mut host.wants_save)) && has_news;
         if is_due {
@@ -70,15 +83,34 @@ impl Head {
         let (actor, id) = (self.actors.at(origin), self.next_snapshot);
         self.next_snapshot.serial += 1;
         let host = actor.host.as_mut().expect("a hosted actor");
-        host.in_flight.push_back(Sent::Save(Save { id, position: host.next, request }));
+        host.in_flight.push_back(Sent::Save(Save {
+            id,
+            position: host.next,
+            request,
+        }));
         (host.unsaved_calls, host.wants_save) = (0, false);
         host.retry_save_at_bytes = actor.log.bytes.saturating_mul(2);
-        self.outbox.send(host.worker, WorkerOrder::Save { id, must_persist: request.is_some() });
+        self.outbox.send(
+            host.worker,
+            WorkerOrder::Save {
+                id,
+                must_persist: request.is_some(),
+            },
+        );
     }
 
     pub(in crate::head) fn actor_saved(&mut self, worker: Origin, id: Id, saved: Result<Saved>) {
-        let Some((origin, Save { position, request, .. })) = self.take_save(worker, id) else {
-            if let Ok(Saved::State { state: Some(state), .. }) = &saved {
+        let Some((
+            origin,
+            Save {
+                position, request, ..
+            },
+        )) = self.take_save(worker, id)
+        else {
+            if let Ok(Saved::State {
+                state: Some(state), ..
+            }) = &saved
+            {
                 self.discard(id, state);
             }
             return;
@@ -87,11 +119,29 @@ impl Head {
         let actor = self.actors.at(origin);
         let (driver, name) = (actor.driver, actor.type_name.clone());
         let outcome = match saved {
-            Ok(Saved::State { calls, len, state, checkpoint }) => {
+            Ok(Saved::State {
+                calls,
+                len,
+                state,
+                checkpoint,
+            }) => {
                 let next_serial = actor.host.as_ref().expect("it answered").next_serial;
-                let snapshot = Snapshot { id, calls, next_serial, state };
+                let snapshot = Snapshot {
+                    id,
+                    calls,
+                    next_serial,
+                    state,
+                };
                 let log_bytes = actor.log.bytes;
-                self.secure(origin, Travelling { snapshot, position, log_bytes, len });
+                self.secure(
+                    origin,
+                    Travelling {
+                        snapshot,
+                        position,
+                        log_bytes,
+                        len,
+                    },
+                );
                 checkpoint.map(|()| calls)
             }
             Ok(Saved::Unsupported) => {
@@ -107,9 +157,10 @@ impl Head {
         };
         match (request, outcome) {
             (Some(request), outcome) => self.answer_checkpoint(origin, request, position, outcome),
-            (None, Err(error)) => self
-                .outbox
-                .send(driver, FromHead::Notice(format!("a checkpoint of {name} failed: {error}"))),
+            (None, Err(error)) => self.outbox.send(
+                driver,
+                FromHead::Notice(format!("a checkpoint of {name} failed: {error}")),
+            ),
             (None, Ok(_)) => {}
         }
     }
@@ -153,7 +204,10 @@ impl Head {
         let Some(state) = state else {
             self.counters.checkpoints += 1;
             let old = self.actors.at(origin).checkpoint.replace(id.serial);
-            self.crews.at(crew).stale_checkpoints.extend(old.map(|serial| (origin, serial)));
+            self.crews
+                .at(crew)
+                .stale_checkpoints
+                .extend(old.map(|serial| (origin, serial)));
             return self.commit(origin, new);
         };
         self.insert_object(id, Ok(state.clone()), false);
@@ -162,7 +216,12 @@ impl Head {
             Value::Inline(_) => self.commit(origin, new),
             Value::Stored(stored) => {
                 self.move_to_driver(driver, id, *stored);
-                self.actors.at(origin).host.as_mut().expect("it answered").travelling = Some(new);
+                self.actors
+                    .at(origin)
+                    .host
+                    .as_mut()
+                    .expect("it answered")
+                    .travelling = Some(new);
             }
         }
     }
@@ -174,15 +233,23 @@ impl Head {
         adopter: Origin,
         outcome: Result<()>,
     ) {
-        let awaited = self.actors.iter_mut().filter(|(_, actor)| actor.driver == adopter).find_map(
-            |(&origin, actor)| {
+        let awaited = self
+            .actors
+            .iter_mut()
+            .filter(|(_, actor)| actor.driver == adopter)
+            .find_map(|(&origin, actor)| {
                 Some((
                     origin,
-                    actor.host.as_mut()?.travelling.take_if(|new| new.snapshot.id == id)?,
+                    actor
+                        .host
+                        .as_mut()?
+                        .travelling
+                        .take_if(|new| new.snapshot.id == id)?,
                 ))
-            },
-        );
-        let Some((origin, mut new)) = awaited else { return };
+            });
+        let Some((origin, mut new)) = awaited else {
+            return;
+        };
         self.stir(origin);
         match outcome.and_then(|()| self.objects[id].outcome().expect("settled").clone()) {
             Ok(state) => {
@@ -191,8 +258,10 @@ impl Head {
             }
             Err(error) => {
                 self.unpin(id);
-                let text =
-                    format!("a snapshot of {} failed: {error}", self.actors[&origin].type_name);
+                let text = format!(
+                    "a snapshot of {} failed: {error}",
+                    self.actors[&origin].type_name
+                );
                 self.outbox.send(adopter, FromHead::Notice(text));
             }
         }
@@ -201,7 +270,12 @@ impl Head {
     fn commit(
         &mut self,
         origin: Origin,
-        Travelling { snapshot, position, log_bytes, len }: Travelling,
+        Travelling {
+            snapshot,
+            position,
+            log_bytes,
+            len,
+        }: Travelling,
     ) {
         let actor = self.actors.at(origin);
         let mut unpinned = actor.submissions.trim(origin, snapshot.next_serial);
@@ -213,14 +287,26 @@ impl Head {
         if let Some(host) = &mut actor.host {
             host.retry_save_at_bytes = 0;
         }
-        let old = actor.snapshot.replace(snapshot).filter(|old| old.state.is_some());
-        unpinned.into_iter().chain(old.map(|old| old.id)).for_each(|id| self.unpin(id));
+        let old = actor
+            .snapshot
+            .replace(snapshot)
+            .filter(|old| old.state.is_some());
+        unpinned
+            .into_iter()
+            .chain(old.map(|old| old.id))
+            .for_each(|id| self.unpin(id));
     }
 
     /// The call at `position` has had its answer, so only a replay needs it now.
     pub(super) fn note_answered(&mut self, origin: Origin, position: u64) {
-        let Actor { log, submissions, state_bytes, host, is_unsavable, .. } =
-            self.actors.at(origin);
+        let Actor {
+            log,
+            submissions,
+            state_bytes,
+            host,
+            is_unsavable,
+            ..
+        } = self.actors.at(origin);
         log.answered = position + 1;
         log.bytes += (size_of::<Entry>() + log[position].arguments.len()) as u64;
         for index in 0..log[position].inputs.len() {
@@ -239,8 +325,11 @@ impl Head {
         {
             log.has_gap = true;
             log.counted.clear();
-            let unpinned =
-                [log.trim(position + 1), submissions.trim(origin, host.next_serial)].concat();
+            let unpinned = [
+                log.trim(position + 1),
+                submissions.trim(origin, host.next_serial),
+            ]
+            .concat();
             unpinned.into_iter().for_each(|id| self.unpin(id));
         }
     }
@@ -261,6 +350,7 @@ impl Head {
 
     pub(super) fn delete_checkpoint(&mut self, worker: Origin, (actor, serial): (Origin, u64)) {
         self.workers.at(worker).deleting.insert((actor, serial));
-        self.outbox.send(worker, WorkerOrder::DeleteCheckpoint { actor, serial });
+        self.outbox
+            .send(worker, WorkerOrder::DeleteCheckpoint { actor, serial });
     }
 }

@@ -31,14 +31,30 @@ enum Activity {
 }
 
 impl Hosted {
-    pub(super) fn new(Hosting { actor, snapshot, .. }: Hosting) -> Self {
+    pub(super) fn new(
+        Hosting {
+            actor, snapshot, ..
+        }: Hosting,
+    ) -> Self {
         let serial = snapshot.as_ref().map_or(0, |snapshot| snapshot.next_serial);
         let activity = snapshot.map_or(Activity::Idle, |snapshot| {
-            let load = snapshot.state.clone().map(|state| Load::new(snapshot.id, state));
+            let load = snapshot
+                .state
+                .clone()
+                .map(|state| Load::new(snapshot.id, state));
             Activity::Restoring(snapshot, load)
         });
         let (mailbox, abandoned, state) = Default::default();
-        Self { next_id: Id { origin: actor, serial }, mailbox, abandoned, state, activity }
+        Self {
+            next_id: Id {
+                origin: actor,
+                serial,
+            },
+            mailbox,
+            abandoned,
+            state,
+            activity,
+        }
     }
 
     pub(super) fn origin(&self) -> Origin {
@@ -56,7 +72,14 @@ impl Hosted {
             match self.mailbox.pop_front()? {
                 WorkerOrder::Run(run) if self.abandoned.contains(&run.id) => {
                     let (ending, timing) = (Ending::NotRun(Error::cancelled()), Default::default());
-                    session.send(env, WorkerReport::Done(Done { id: run.id, ending, timing }));
+                    session.send(
+                        env,
+                        WorkerReport::Done(Done {
+                            id: run.id,
+                            ending,
+                            timing,
+                        }),
+                    );
                 }
                 WorkerOrder::Run(run) => {
                     self.activity = Activity::Calling;
@@ -90,12 +113,17 @@ impl Hosted {
 
     fn restore(&mut self, env: &mut Env<'_>, session: &mut Session) {
         let origin = self.origin();
-        let Activity::Restoring(snapshot, load) = &mut self.activity else { return };
+        let Activity::Restoring(snapshot, load) = &mut self.activity else {
+            return;
+        };
         let found = match load {
             Some(load) => session.poll(env, load),
             None => {
                 let file = env.checkpoints.get(&(origin, snapshot.id.serial));
-                Some(file.copied().ok_or_else(|| Error::io("the checkpoint", "no such file")))
+                Some(
+                    file.copied()
+                        .ok_or_else(|| Error::io("the checkpoint", "no such file")),
+                )
             }
         };
         match found {
@@ -103,7 +131,11 @@ impl Hosted {
             Some(Ok(number)) => {
                 env.tally.note(Event::SnapshotRestored);
                 self.state = env.saved_states[number as usize].clone();
-                assert_eq!(snapshot.calls + 1, self.state.len() as u64, "another snapshot's state");
+                assert_eq!(
+                    snapshot.calls + 1,
+                    self.state.len() as u64,
+                    "another snapshot's state"
+                );
                 self.activity = Activity::Idle;
             }
             Some(Err(cause)) => {
@@ -141,13 +173,26 @@ impl Hosted {
                 if !env.oracle.has_left(session.origin) {
                     env.checkpoints.insert((self.origin(), id.serial), number);
                 }
-                return Ok(Saved::State { calls, len, state: None, checkpoint });
+                return Ok(Saved::State {
+                    calls,
+                    len,
+                    state: None,
+                    checkpoint,
+                });
             }
             env.tally.note(Event::CheckpointWriteFailed);
             checkpoint = Err(Error::io("cannot write a checkpoint", "the disk is full"));
         }
-        env.tally.note(body.stored_bytes.map_or(Event::SmallSnapshot, |_| Event::LargeSnapshot));
+        env.tally.note(
+            body.stored_bytes
+                .map_or(Event::SmallSnapshot, |_| Event::LargeSnapshot),
+        );
         let state = Some(session.publish(env, id, number, body.stored_bytes));
-        Ok(Saved::State { calls, len, state, checkpoint })
+        Ok(Saved::State {
+            calls,
+            len,
+            state,
+            checkpoint,
+        })
     }
 }

@@ -36,10 +36,21 @@ pub(super) enum Fault {
 }
 
 /// These must fail nothing and repeat nothing.
-const GENTLE: &[Fault] =
-    &[Fault::Join, Fault::Drain, Fault::Drain, Fault::DrainOnRequest, Fault::Congest];
-const HARSH: &[Fault] =
-    &[Fault::Crash, Fault::Crash, Fault::Crash, Fault::Freeze, Fault::Overrun, Fault::DriverLeaves];
+const GENTLE: &[Fault] = &[
+    Fault::Join,
+    Fault::Drain,
+    Fault::Drain,
+    Fault::DrainOnRequest,
+    Fault::Congest,
+];
+const HARSH: &[Fault] = &[
+    Fault::Crash,
+    Fault::Crash,
+    Fault::Crash,
+    Fault::Freeze,
+    Fault::Overrun,
+    Fault::DriverLeaves,
+];
 
 impl Plan {
     pub(super) fn new(rng: &mut Rng) -> Self {
@@ -49,7 +60,11 @@ impl Plan {
         for _ in 0..rng.usize(1..=8) {
             let max_gap_micros = [1_000, 8_000, 16_000, 40_000][rng.usize(..4)];
             time += Duration::from_micros(rng.u64(..max_gap_micros));
-            let kinds = if is_harsh && rng.u8(..3) > 0 { HARSH } else { GENTLE };
+            let kinds = if is_harsh && rng.u8(..3) > 0 {
+                HARSH
+            } else {
+                GENTLE
+            };
             faults.insert(0, (time, kinds[rng.usize(..kinds.len())]));
         }
         Self {
@@ -87,8 +102,11 @@ impl World<'_> {
             }
             (Fault::Drain | Fault::Overrun, Some(index), _) => {
                 let process = &mut self.processes[index];
-                let Role::Worker(worker) = &mut process.role else { unreachable!("picked") };
-                env.tally.add(Event::DrainBySignal, (!worker.is_draining).into());
+                let Role::Worker(worker) = &mut process.role else {
+                    unreachable!("picked")
+                };
+                env.tally
+                    .add(Event::DrainBySignal, (!worker.is_draining).into());
                 worker.begin_drain(env, &mut process.session);
                 process.due = env.now;
                 if let Fault::Overrun = fault {
@@ -103,7 +121,8 @@ impl World<'_> {
             (Fault::Congest, _, Some(driver)) => {
                 env.tally.note(Event::DriverCongested);
                 let until = env.now + env.delay() * 10;
-                self.congestions.push((self.processes[driver].session.origin, until));
+                self.congestions
+                    .push((self.processes[driver].session.origin, until));
                 self.head_due = env.now;
             }
             (Fault::Crash, Some(worker), _) => {
@@ -127,7 +146,9 @@ impl World<'_> {
 
     pub(super) fn overrun(&mut self, index: usize) -> Exit {
         self.env.tally.note(Event::DrainOverrun);
-        self.processes[index].session.send(&mut self.env, WorkerReport::Overrun);
+        self.processes[index]
+            .session
+            .send(&mut self.env, WorkerReport::Overrun);
         Exit::Dismissed
     }
 

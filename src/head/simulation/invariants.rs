@@ -19,13 +19,17 @@ impl Head {
         }
         self.check_objects(&references);
         self.check_progress(&tasks);
-        self.workers.iter().for_each(|(&origin, worker)| self.check_worker(origin, worker));
+        self.workers
+            .iter()
+            .for_each(|(&origin, worker)| self.check_worker(origin, worker));
         self.check_sent_ahead();
     }
 
     fn check_task(&self, id: Id, task: &Task) {
         let is_pending = |&id: &Id| self.objects[id].outcome().is_none();
-        let is_whole = id.parts(task.target.results()).all(|part| is_pending(&part));
+        let is_whole = id
+            .parts(task.target.results())
+            .all(|part| is_pending(&part));
         assert!(is_whole, "a result of the unfinished {id} has settled");
         let pending = task.inputs.iter().filter(|input| is_pending(input)).count() as u32;
         match task.state {
@@ -53,24 +57,46 @@ impl Head {
                 Ok(Value::Inline(bytes)) => inline_bytes += bytes.len() as u64,
                 Ok(Value::Stored(stored)) => match self.workers.get(&stored.holder.origin) {
                     Some(worker) => {
-                        assert_eq!(worker.held.get(&id), Some(&stored.len), "the holder of {id}");
+                        assert_eq!(
+                            worker.held.get(&id),
+                            Some(&stored.len),
+                            "the holder of {id}"
+                        );
                         held += 1;
                     }
-                    None => assert!(self.jobs.contains_key(&stored.holder.origin), "{id} is lost"),
+                    None => assert!(
+                        self.jobs.contains_key(&stored.holder.origin),
+                        "{id} is lost"
+                    ),
                 },
                 Err(_) => {}
             }
         }
-        assert_eq!(pins, references.len(), "some of {references:?} are not pinned");
+        assert_eq!(
+            pins,
+            references.len(),
+            "some of {references:?} are not pinned"
+        );
         assert_eq!(self.counters.inline_bytes, inline_bytes);
-        assert_eq!(self.workers.values().map(|worker| worker.held.len()).sum::<usize>(), held);
+        assert_eq!(
+            self.workers
+                .values()
+                .map(|worker| worker.held.len())
+                .sum::<usize>(),
+            held
+        );
     }
 
     fn check_progress(&self, tasks: &[(Id, &Task)]) {
         for (&driver, job) in &self.jobs {
             let Progress { done, failed, .. } = job.progress;
             let submitted = done + failed;
-            let mut counted = Progress { submitted, done, failed, ..Progress::default() };
+            let mut counted = Progress {
+                submitted,
+                done,
+                failed,
+                ..Progress::default()
+            };
             for (_, task) in tasks.iter().filter(|(_, task)| task.driver == driver) {
                 counted.enter(task);
                 counted.submitted += u64::from(task.is_counted());
@@ -87,13 +113,23 @@ impl Head {
                 None => load += assignment.cost.nanos(),
             }
             let is_here = |task: &Task| task.state == State::Sent { worker: origin };
-            assert!(self.tasks.get(id).is_none_or(is_here), "{id} is also elsewhere");
+            assert!(
+                self.tasks.get(id).is_none_or(is_here),
+                "{id} is also elsewhere"
+            );
         }
         assert_eq!((worker.load, worker.waiter_count), (load, waiters));
         assert_eq!(worker.held_bytes, worker.held.values().sum::<u64>());
-        assert_eq!(worker.adopting, self.adopters.values().filter(|&&to| to == origin).count());
+        assert_eq!(
+            worker.adopting,
+            self.adopters.values().filter(|&&to| to == origin).count()
+        );
         assert!(worker.exclusive.is_none_or(|id| worker.runs(id)));
-        assert!(worker.actor.is_none_or(|actor| self.actors.contains_key(&actor)));
+        assert!(
+            worker
+                .actor
+                .is_none_or(|actor| self.actors.contains_key(&actor))
+        );
     }
 
     /// A task with no retries must have had a free slot when it was sent, and one that has used
@@ -101,22 +137,40 @@ impl Head {
     fn check_sent_ahead(&self) {
         let mut later = Vec::new();
         for (to, message) in self.outbox.messages.iter().rev() {
-            let FromHead::Worker(WorkerOrder::Run(run)) = message else { continue };
+            let FromHead::Worker(WorkerOrder::Run(run)) = message else {
+                continue;
+            };
             let (RunKind::Task(_), Some(worker)) = (run.kind, self.workers.get(to)) else {
                 continue;
             };
             let active = worker.active() - later.iter().filter(|&&other| other == to).count();
-            assert!(run.options.retries > 0 || active <= worker.slots, "{} went ahead", run.id);
-            let deaths = self.tasks.get(run.id).map_or(0, |task| u32::from(task.deaths));
+            assert!(
+                run.options.retries > 0 || active <= worker.slots,
+                "{} went ahead",
+                run.id
+            );
+            let deaths = self
+                .tasks
+                .get(run.id)
+                .map_or(0, |task| u32::from(task.deaths));
             let is_last_chance = deaths > 0 && deaths == run.options.retries;
-            assert!(!is_last_chance || worker.active() == 1, "{} has company", run.id);
+            assert!(
+                !is_last_chance || worker.active() == 1,
+                "{} has company",
+                run.id
+            );
             later.push(to);
         }
     }
 
     pub(super) fn means_to_delete(&self, checkpoint: &(Origin, u64)) -> bool {
-        self.crews.values().any(|crew| crew.stale_checkpoints.contains(checkpoint))
-            || self.workers.values().any(|worker| worker.deleting.contains(checkpoint))
+        self.crews
+            .values()
+            .any(|crew| crew.stale_checkpoints.contains(checkpoint))
+            || self
+                .workers
+                .values()
+                .any(|worker| worker.deleting.contains(checkpoint))
     }
 
     /// Names a table that is not empty, though every driver has left.
@@ -131,13 +185,31 @@ impl Head {
             ("adopters", !self.adopters.is_empty()),
             ("entrusted values", !self.entrusting.is_empty()),
             ("actors", !self.actors.is_empty()),
-            ("doubts", self.peers.values().any(|peer| !peer.doubts.is_empty())),
+            (
+                "doubts",
+                self.peers.values().any(|peer| !peer.doubts.is_empty()),
+            ),
             ("assignments", workers(|worker| worker.assigned.len() > 0)),
             ("deletions", workers(|worker| !worker.deleting.is_empty())),
-            ("unavailable workers", workers(|worker| !worker.is_available() || worker.is_reserved)),
-            ("homeless actors", self.crews.values().any(|crew| !crew.homeless_actors.is_empty())),
-            ("checkpoints", self.crews.values().any(|crew| !crew.stale_checkpoints.is_empty())),
+            (
+                "unavailable workers",
+                workers(|worker| !worker.is_available() || worker.is_reserved),
+            ),
+            (
+                "homeless actors",
+                self.crews
+                    .values()
+                    .any(|crew| !crew.homeless_actors.is_empty()),
+            ),
+            (
+                "checkpoints",
+                self.crews
+                    .values()
+                    .any(|crew| !crew.stale_checkpoints.is_empty()),
+            ),
         ];
-        tables.into_iter().find_map(|(name, remains)| remains.then_some(name))
+        tables
+            .into_iter()
+            .find_map(|(name, remains)| remains.then_some(name))
     }
 }

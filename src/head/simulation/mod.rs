@@ -28,8 +28,14 @@ const USUAL_SEEDS: u64 = 3000;
 const MAX_FAILURES: usize = 10;
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("DISTA_SIMULATION_SEEDS") else { return 0..USUAL_SEEDS };
-    let number = |text: &str| text.trim().parse().expect("DISTA_SIMULATION_SEEDS is N or A..B");
+    let Ok(text) = std::env::var("DISTA_SIMULATION_SEEDS") else {
+        return 0..USUAL_SEEDS;
+    };
+    let number = |text: &str| {
+        text.trim()
+            .parse()
+            .expect("DISTA_SIMULATION_SEEDS is N or A..B")
+    };
     let (start, end) = text.split_once("..").unwrap_or(("0", &text));
     number(start)..number(end)
 }
@@ -42,7 +48,10 @@ fn every_ref_settles_rightly_and_nothing_remains_whatever_the_faults() {
         let run = || simulate(seed, count == 1, &mut tally);
         let has_failed = catch_unwind(AssertUnwindSafe(run)).is_err();
         if has_failed {
-            println!("seed {seed} failed; see it with DISTA_SIMULATION_SEEDS={seed}..{}", seed + 1);
+            println!(
+                "seed {seed} failed; see it with DISTA_SIMULATION_SEEDS={seed}..{}",
+                seed + 1
+            );
         }
         has_failed
     };

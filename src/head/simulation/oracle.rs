@@ -66,7 +66,9 @@ struct ActorRecord {
 
 impl CallRecord {
     fn driver(&self) -> Origin {
-        self.call.parent.map_or(self.call.id.origin, |parent| parent.driver)
+        self.call
+            .parent
+            .map_or(self.call.id.origin, |parent| parent.driver)
     }
 
     fn actor(&self) -> Option<Origin> {
@@ -80,7 +82,10 @@ impl CallRecord {
 
 impl Oracle {
     pub(super) fn new(mix: Mix) -> Self {
-        Self { mix, ..Self::default() }
+        Self {
+            mix,
+            ..Self::default()
+        }
     }
 
     pub(super) fn has_left(&self, peer: Origin) -> bool {
@@ -96,21 +101,32 @@ impl Oracle {
     }
 
     pub(super) fn body_of(&self, call: Id) -> usize {
-        to_words(&self.calls[&call].call.arguments).next().expect("a body's number") as usize
+        to_words(&self.calls[&call].call.arguments)
+            .next()
+            .expect("a body's number") as usize
     }
 
     fn record(&mut self, call: Id) -> &mut CallRecord {
-        self.calls.get_mut(&call).expect("a call that the head has heard of")
+        self.calls
+            .get_mut(&call)
+            .expect("a call that the head has heard of")
     }
 
     fn hosted_by(&mut self, worker: Origin) -> Option<&mut ActorRecord> {
-        self.actors.values_mut().find(|actor| actor.host == Some(worker))
+        self.actors
+            .values_mut()
+            .find(|actor| actor.host == Some(worker))
     }
 
     /// A worker enters a call's function.
     pub(super) fn enters(&mut self, id: Id) {
         self.record(id).runs += 1;
-        let record @ &CallRecord { runs, deaths, overruns, .. } = &self.calls[&id];
+        let record @ &CallRecord {
+            runs,
+            deaths,
+            overruns,
+            ..
+        } = &self.calls[&id];
         let repeats = match record.actor().map(|actor| &self.actors[&actor]) {
             Some(actor) if actor.has_failed_to_save => actor.hostings - 1,
             Some(actor) => actor.lost_hosts,
@@ -126,13 +142,17 @@ impl Oracle {
 
     /// The head has taken `worker`'s word that `call` has ended, and the actor lives on.
     pub(super) fn accepted(&mut self, worker: Origin, actor: Origin, call: Id) {
-        let Some(state) = self.witnessed.remove(&(worker, call)) else { return };
+        let Some(state) = self.witnessed.remove(&(worker, call)) else {
+            return;
+        };
         if self.calls[&call].actor() != Some(actor) {
             return;
         }
         let caller = |id: Id| {
-            let task =
-                self.calls[&id].call.parent.filter(|_| !self.actors.contains_key(&id.origin));
+            let task = self.calls[&id]
+                .call
+                .parent
+                .filter(|_| !self.actors.contains_key(&id.origin));
             (id.origin, task.map(|task| task.call))
         };
         for &(earlier, _) in &state[..state.len() - 1] {
@@ -141,7 +161,11 @@ impl Oracle {
         }
         let history = &mut self.actors.get_mut(&actor).expect("a known actor").history;
         let shared = history.len().min(state.len());
-        assert_eq!(history[..shared], state[..shared], "{actor} came back with another state");
+        assert_eq!(
+            history[..shared],
+            state[..shared],
+            "{actor} came back with another state"
+        );
         history.extend(&state[shared..]);
     }
 
@@ -149,7 +173,9 @@ impl Oracle {
         match message {
             ToHead::Submit(call) if self.calls.contains_key(&call.id) => {
                 tally.note(Event::SubmissionRepeated);
-                call.id.parts(call.target.results()).for_each(|id| _ = self.released.remove(&id));
+                call.id
+                    .parts(call.target.results())
+                    .for_each(|id| _ = self.released.remove(&id));
             }
             ToHead::Submit(call) => self.submitted(call),
             ToHead::Put { id, parent, .. } => {
@@ -164,8 +190,12 @@ impl Oracle {
                 }
             }
             ToHead::Holder(HolderReport::Adopted(copies)) => {
-                let has_failed = copies.iter().any(|(id, copy)| id.origin == HEAD && copy.is_err());
-                self.actors.values_mut().for_each(|actor| actor.has_failed_to_save |= has_failed);
+                let has_failed = copies
+                    .iter()
+                    .any(|(id, copy)| id.origin == HEAD && copy.is_err());
+                self.actors
+                    .values_mut()
+                    .for_each(|actor| actor.has_failed_to_save |= has_failed);
             }
             ToHead::Worker(report) => self.reported(from, report),
             _ => {}
@@ -174,8 +204,10 @@ impl Oracle {
 
     fn submitted(&mut self, call: &Call) {
         let results = || call.id.parts(call.target.results());
-        self.makers.extend(results().map(|result| (result, call.id)));
-        call.parent.inspect(|parent| self.record(parent.call).children.extend(results()));
+        self.makers
+            .extend(results().map(|result| (result, call.id)));
+        call.parent
+            .inspect(|parent| self.record(parent.call).children.extend(results()));
         let (causes, children, worker, runs, deaths, overruns, was_cut_short) = Default::default();
         let mut record = CallRecord {
             call: call.clone(),
@@ -187,18 +219,26 @@ impl Oracle {
             overruns,
             was_cut_short,
         };
-        if call.inputs.iter().any(|input| self.released.contains(input)) {
+        if call
+            .inputs
+            .iter()
+            .any(|input| self.released.contains(input))
+        {
             record.causes.push(ErrorKind::Released);
         }
         if let Some(actor) = record.actor() {
             let actor = self.actors.entry(actor).or_default();
             // Calls that were made before the kill must still run.
-            record.causes.extend(actor.is_killed.then_some(ErrorKind::ActorDied));
+            record
+                .causes
+                .extend(actor.is_killed.then_some(ErrorKind::ActorDied));
             match call.target {
                 Target::Constructor { .. } => actor.constructor = Some(call.id),
                 Target::Kill(_) => actor.is_killed = true,
                 Target::Checkpoint(_) => {
-                    record.causes.extend([ErrorKind::Config, ErrorKind::Codec, ErrorKind::Io]);
+                    record
+                        .causes
+                        .extend([ErrorKind::Config, ErrorKind::Codec, ErrorKind::Io]);
                 }
                 _ => {}
             }
@@ -223,7 +263,9 @@ impl Oracle {
                 self.condemned.push(*id);
             }
             WorkerReport::Saved(_, saved) if !matches!(**saved, Ok(Saved::State { .. })) => {
-                self.hosted_by(from).into_iter().for_each(|actor| actor.has_failed_to_save = true);
+                self.hosted_by(from)
+                    .into_iter()
+                    .for_each(|actor| actor.has_failed_to_save = true);
             }
             WorkerReport::Overrun => self.overrun.push(from),
             _ => {}
@@ -231,7 +273,9 @@ impl Oracle {
     }
 
     pub(super) fn head_says(&mut self, to: Origin, message: &FromHead) {
-        let FromHead::Worker(order) = message else { return };
+        let FromHead::Worker(order) = message else {
+            return;
+        };
         match order {
             WorkerOrder::Run(run) if matches!(run.kind, RunKind::Task(_)) => {
                 let before = self.record(run.id).worker.replace(to);
@@ -260,10 +304,17 @@ impl Oracle {
         self.lost
             .extend(held.filter(|id| !self.entrusted.contains(id) || self.stranded.contains(id)));
         let has_overrun = self.overrun.contains(&peer);
-        let tasks = self.calls.iter().filter(|(_, record)| record.worker == Some(peer));
+        let tasks = self
+            .calls
+            .iter()
+            .filter(|(_, record)| record.worker == Some(peer));
         for task in tasks.map(|(&task, _)| task).collect::<Vec<_>>() {
             let record = self.record(task);
-            *if has_overrun { &mut record.overruns } else { &mut record.deaths } += 1;
+            *if has_overrun {
+                &mut record.overruns
+            } else {
+                &mut record.deaths
+            } += 1;
             self.cut_short(task);
         }
         if let Some(actor) = self.hosted_by(peer) {
@@ -273,7 +324,11 @@ impl Oracle {
 
     fn cut_short(&mut self, task: Id) {
         self.record(task).was_cut_short = true;
-        self.calls[&task].children.clone().into_iter().for_each(|child| self.condemn(child));
+        self.calls[&task]
+            .children
+            .clone()
+            .into_iter()
+            .for_each(|child| self.condemn(child));
     }
 
     fn condemn(&mut self, call: Id) {
@@ -288,7 +343,10 @@ impl Oracle {
         if self.entrusted.contains(&id) && self.has_left(owner) {
             return;
         }
-        assert!(self.explains(id, error.kind()), "nothing explains that {id} failed: {error:?}");
+        assert!(
+            self.explains(id, error.kind()),
+            "nothing explains that {id} failed: {error:?}"
+        );
         tally.note(match error.kind() {
             ErrorKind::Task => Event::ErrorTask,
             ErrorKind::WorkerDied => Event::ErrorWorkerDied,
@@ -318,7 +376,13 @@ impl Oracle {
         let Some(record) = self.makers.get(&result).map(|call| &self.calls[call]) else {
             return false;
         };
-        let Call { id, inputs, options, parent, .. } = &record.call;
+        let Call {
+            id,
+            inputs,
+            options,
+            parent,
+            ..
+        } = &record.call;
         let is_its_own = match kind {
             _ if record.causes.contains(&kind) || self.has_left(record.driver()) => true,
             ErrorKind::Cancelled => parent.is_some_and(|task| self.calls[&task.call].was_cut_short),
@@ -327,11 +391,17 @@ impl Oracle {
             }
             ErrorKind::Deadlock => self.mix.has_cycles,
             ErrorKind::ActorDied => {
-                self.actors.get(&id.origin).is_some_and(|owner| owner.is_killed)
+                self.actors
+                    .get(&id.origin)
+                    .is_some_and(|owner| owner.is_killed)
                     || self.may_have_died(id.origin, asked)
-                    || record.actor().is_some_and(|actor| self.may_have_died(actor, asked))
+                    || record
+                        .actor()
+                        .is_some_and(|actor| self.may_have_died(actor, asked))
                     || self.is_constructor(*id)
-                        && record.actor().is_some_and(|actor| self.actors[&actor].is_killed)
+                        && record
+                            .actor()
+                            .is_some_and(|actor| self.actors[&actor].is_killed)
             }
             _ => false,
         };
@@ -341,14 +411,20 @@ impl Oracle {
 
     fn may_have_died(&self, actor: Origin, asked: &mut Vec<(Id, ErrorKind)>) -> bool {
         use ErrorKind::*;
-        let Some(actor) = self.actors.get(&actor) else { return false };
-        let constructor = actor.constructor.expect("a handle comes from a constructor");
+        let Some(actor) = self.actors.get(&actor) else {
+            return false;
+        };
+        let constructor = actor
+            .constructor
+            .expect("a handle comes from a constructor");
         let has_left_a_host = actor.hostings > u32::from(actor.host.is_some());
         actor.lost_hosts > self.calls[&constructor].call.options.retries
             || has_left_a_host && actor.has_failed_to_save && self.mix.has_huge_values
             || (actor.lost_hosts > 0 || actor.has_failed_to_save) && !self.lost.is_empty()
-            || [Task, WorkerDied, Lost, Cancelled, TimedOut, Released, ActorDied, Deadlock]
-                .into_iter()
-                .any(|kind| self.explains_once(constructor, kind, asked))
+            || [
+                Task, WorkerDied, Lost, Cancelled, TimedOut, Released, ActorDied, Deadlock,
+            ]
+            .into_iter()
+            .any(|kind| self.explains_once(constructor, kind, asked))
     }
 }

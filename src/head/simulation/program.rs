@@ -68,7 +68,9 @@ pub(super) enum Callee {
 }
 
 pub(super) fn mix(digest: u64, word: u64) -> u64 {
-    (digest.rotate_left(23) ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    (digest.rotate_left(23) ^ word)
+        .wrapping_add(1)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// What kinds of work a seed has.
@@ -110,7 +112,10 @@ impl Draft {
     fn get(&mut self, result: usize) {
         match self.refs[result] {
             Ref::Value(expected) => {
-                self.digest = self.digest.zip(expected).map(|(digest, word)| mix(digest, word));
+                self.digest = self
+                    .digest
+                    .zip(expected)
+                    .map(|(digest, word)| mix(digest, word));
                 self.steps.push(Step::Get { result, expected });
             }
             Ref::Opaque => self.steps.push(Step::Check(result)),
@@ -128,7 +133,10 @@ impl Author<'_> {
         }
         (0..steps).for_each(|_| self.step(&mut draft));
         (0..draft.refs.len()).for_each(|result| draft.get(result));
-        self.bodies.push(Body { steps: draft.steps, ..Body::default() });
+        self.bodies.push(Body {
+            steps: draft.steps,
+            ..Body::default()
+        });
         self.bodies.len() - 1
     }
 
@@ -157,7 +165,11 @@ impl Author<'_> {
             (14, _, Some(actor)) => self.errand(draft, Callee::Kill(actor)),
             (15..=16, _, Some(actor)) => self.errand(draft, Callee::Checkpoint(actor)),
             (17..=33, _, Some(actor)) => {
-                let handles = if self.mix.has_cycles { draft.handles } else { actor };
+                let handles = if self.mix.has_cycles {
+                    draft.handles
+                } else {
+                    actor
+                };
                 let inputs = self.inputs(draft);
                 self.call(draft, Callee::Method { actor, handles }, inputs);
             }
@@ -170,7 +182,9 @@ impl Author<'_> {
 
     fn inputs(&mut self, draft: &Draft) -> Vec<usize> {
         let count = [0, 0, 1, 1, 2, 4][self.rng.usize(..6)].min(draft.refs.len());
-        let mut inputs: Vec<_> = (0..count).map(|_| self.rng.usize(..draft.refs.len())).collect();
+        let mut inputs: Vec<_> = (0..count)
+            .map(|_| self.rng.usize(..draft.refs.len()))
+            .collect();
         inputs.retain(|&input| match draft.refs[input] {
             Ref::Value(_) => true,
             Ref::Opaque => false,
@@ -201,7 +215,12 @@ impl Author<'_> {
 
     fn errand(&mut self, draft: &mut Draft, callee: Callee) {
         let options = Options::default();
-        draft.steps.push(Step::Call { callee, body: 0, inputs: Vec::new(), options });
+        draft.steps.push(Step::Call {
+            callee,
+            body: 0,
+            inputs: Vec::new(),
+            options,
+        });
         draft.refs.push(Ref::Opaque);
     }
 
@@ -209,24 +228,36 @@ impl Author<'_> {
         let body = self.bodies.len();
         self.bodies.push(Body::default());
         let digest =
-            inputs.iter().try_fold(body as u64, |digest, &input| match caller.refs[input] {
-                Ref::Value(word) => Some(mix(digest, word?)),
-                _ => None,
-            });
+            inputs
+                .iter()
+                .try_fold(body as u64, |digest, &input| match caller.refs[input] {
+                    Ref::Value(word) => Some(mix(digest, word?)),
+                    _ => None,
+                });
         let handles = match callee {
             Callee::Method { handles, .. } => handles,
             _ => caller.handles,
         };
-        let mut draft = Draft { handles, depth: caller.depth + 1, digest, ..Draft::default() };
+        let mut draft = Draft {
+            handles,
+            depth: caller.depth + 1,
+            digest,
+            ..Draft::default()
+        };
         if draft.depth <= MAX_DEPTH && self.one_in(3 + 2 * caller.depth) {
             (0..self.rng.usize(1..=3)).for_each(|_| self.step(&mut draft));
             let awaited = (0..draft.refs.len()).filter(|_| !self.one_in(4));
             awaited.for_each(|result| draft.get(result));
         }
         let is_quick = matches!(callee, Callee::Task { is_slow: false, .. });
-        draft.steps.push(Step::Compute(self.time(if is_quick { 50 } else { 6_000 })));
+        draft
+            .steps
+            .push(Step::Compute(self.time(if is_quick { 50 } else { 6_000 })));
 
-        let mut options = Options { retries: self.rng.u32(..=3), timeout_micros: None };
+        let mut options = Options {
+            retries: self.rng.u32(..=3),
+            timeout_micros: None,
+        };
         if self.one_in(14) {
             options.set_timeout(self.time(8_000));
             if matches!(callee, Callee::Task { .. }) && self.rng.bool() {
@@ -239,7 +270,13 @@ impl Author<'_> {
             false => 0,
         };
         let (stored_bytes, is_unsavable) = (self.size(), self.one_in(6));
-        self.bodies[body] = Body { steps: draft.steps, fails, crashes, stored_bytes, is_unsavable };
+        self.bodies[body] = Body {
+            steps: draft.steps,
+            fails,
+            crashes,
+            stored_bytes,
+            is_unsavable,
+        };
 
         let digest = draft.digest.filter(|_| !fails);
         let part = |part: u32| Ref::Value(digest.map(|digest| mix(digest, part.into())));
@@ -248,7 +285,12 @@ impl Author<'_> {
             Callee::Method { .. } => caller.refs.push(part(0)),
             _ => caller.refs.push(Ref::Opaque),
         }
-        caller.steps.push(Step::Call { callee, body, inputs, options });
+        caller.steps.push(Step::Call {
+            callee,
+            body,
+            inputs,
+            options,
+        });
     }
 
     fn time(&mut self, max_micros: u64) -> Duration {

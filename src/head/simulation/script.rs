@@ -61,9 +61,16 @@ impl Script {
         let mut arguments = to_words(&run.arguments);
         let body = arguments.next().expect("a body's number") as usize;
         Self {
-            parent: Some(Parent { call: run.id, driver: run.driver.unwrap_or(run.id.origin) }),
+            parent: Some(Parent {
+                call: run.id,
+                driver: run.driver.unwrap_or(run.id.origin),
+            }),
             actor_ids,
-            inputs: run.inputs.into_iter().map(|(id, value)| Load::new(id, value)).collect(),
+            inputs: run
+                .inputs
+                .into_iter()
+                .map(|(id, value)| Load::new(id, value))
+                .collect(),
             has_entered: false,
             handles: arguments.map(Origin).collect(),
             ..Self::of_driver(body)
@@ -86,7 +93,9 @@ impl Script {
         let body = &env.bodies[self.body];
         while env.now >= self.busy_until {
             let Some(step) = body.steps.get(self.position) else {
-                let failure = body.fails.then(|| Error::new(ErrorKind::Task, "as planned"));
+                let failure = body
+                    .fails
+                    .then(|| Error::new(ErrorKind::Task, "as planned"));
                 return Poll::Ended(failure.map_or(Ok(self.digest), Err));
             };
             if let Some(pause) = self.take(env, session, step) {
@@ -104,7 +113,12 @@ impl Script {
     /// Returns what stops it from going past `step`, if anything does.
     fn take(&mut self, env: &mut Env<'_>, session: &mut Session, step: &Step) -> Option<Poll> {
         match *step {
-            Step::Call { callee, body, ref inputs, options } => {
+            Step::Call {
+                callee,
+                body,
+                ref inputs,
+                options,
+            } => {
                 self.call(env, session, callee, body, inputs, options);
             }
             Step::Put { word, stored_bytes } => return self.put(env, session, word, stored_bytes),
@@ -133,7 +147,14 @@ impl Script {
             let outcome = Ok(session.publish(env, id, word, stored_bytes));
             session.refs.insert(id, Some(outcome.clone()));
             let parent = self.parent.map(|parent| parent.call);
-            session.send(env, ToHead::Put { id, outcome, parent });
+            session.send(
+                env,
+                ToHead::Put {
+                    id,
+                    outcome,
+                    parent,
+                },
+            );
             if self.actor_ids.is_some() && stored_bytes.is_some() {
                 env.oracle.entrusted.insert(id);
                 self.entrusting = Some((id, session.ask(env, Query::Entrust(id))));
@@ -161,15 +182,23 @@ impl Script {
             None => return Some(Poll::Waits(id)),
             Some(Err(error)) if self.getting.is_none() => Err(error),
             Some(outcome) => {
-                let load = self.getting.get_or_insert_with(|| Load::new(id, outcome.unwrap()));
-                let Some(loaded) = session.poll(env, load) else { return Some(Poll::Blocked) };
+                let load = self
+                    .getting
+                    .get_or_insert_with(|| Load::new(id, outcome.unwrap()));
+                let Some(loaded) = session.poll(env, load) else {
+                    return Some(Poll::Blocked);
+                };
                 self.getting = None;
                 loaded
             }
         };
         match outcome {
             Ok(word) => {
-                assert_eq!(Some(word), expected, "{id} is not what a sequential run gives");
+                assert_eq!(
+                    Some(word),
+                    expected,
+                    "{id} is not what a sequential run gives"
+                );
                 env.tally.note(Event::ValueChecked);
                 self.digest = mix(self.digest, word);
                 None
@@ -205,7 +234,15 @@ impl Script {
         if let Target::Constructor { .. } = target {
             self.handles.push(Origin::of_actor(id));
         }
-        let call = Call { id, target, function, arguments, inputs, options, parent };
+        let call = Call {
+            id,
+            target,
+            function,
+            arguments,
+            inputs,
+            options,
+            parent,
+        };
         session.send(env, ToHead::Submit(call));
     }
 

@@ -23,19 +23,30 @@ impl<T> Wire<T> {
     }
 
     pub(super) fn push(&mut self, env: &mut Env<'_>, message: T) {
-        let latest = self.0.back().map_or(Duration::ZERO, |&(arrival, _)| arrival);
+        let latest = self
+            .0
+            .back()
+            .map_or(Duration::ZERO, |&(arrival, _)| arrival);
         // Messages often share a write.
         let shares = latest > env.now && env.rng.u8(..4) > 0;
-        let arrival = if shares { latest } else { latest.max(env.now + env.delay()) };
+        let arrival = if shares {
+            latest
+        } else {
+            latest.max(env.now + env.delay())
+        };
         self.0.push_back((arrival, message));
     }
 
     pub(super) fn due(&self) -> Duration {
-        self.0.front().map_or(Duration::MAX, |&(arrival, _)| arrival)
+        self.0
+            .front()
+            .map_or(Duration::MAX, |&(arrival, _)| arrival)
     }
 
     pub(super) fn pop(&mut self, now: Duration) -> Option<T> {
-        self.0.pop_front_if(|(arrival, _)| *arrival <= now).map(|(_, message)| message)
+        self.0
+            .pop_front_if(|(arrival, _)| *arrival <= now)
+            .map(|(_, message)| message)
     }
 }
 
@@ -80,16 +91,29 @@ pub(super) struct Load {
 
 impl Load {
     pub(super) fn new(id: Id, value: Value) -> Self {
-        Self { id, value, ticket: None, denied_by: None }
+        Self {
+            id,
+            value,
+            ticket: None,
+            denied_by: None,
+        }
     }
 }
 
 pub(super) fn to_payload(words: &[u64]) -> Payload {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>()[..].into()
+    words
+        .iter()
+        .flat_map(|word| word.to_le_bytes())
+        .collect::<Vec<_>>()[..]
+        .into()
 }
 
 pub(super) fn to_words(bytes: &[u8]) -> impl Iterator<Item = u64> {
-    bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word))
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&word| u64::from_le_bytes(word))
 }
 
 pub(super) fn pid(origin: Origin) -> Pid {
@@ -108,7 +132,17 @@ impl Session {
         up.push(env, Upward::Hello(hello));
         let (refs, tickets, answers) = Default::default();
         let next_id = Id { origin, serial: 0 };
-        Self { origin, up, down, refs, next_id, adoptions, is_listening, tickets, answers }
+        Self {
+            origin,
+            up,
+            down,
+            refs,
+            next_id,
+            adoptions,
+            is_listening,
+            tickets,
+            answers,
+        }
     }
 
     pub(super) fn due(&self) -> Duration {
@@ -139,24 +173,46 @@ impl Session {
     }
 
     fn hold(&self, env: &mut Env<'_>, id: Id, word: u64, len: u64) -> Stored {
-        let Self { origin, is_listening, .. } = *self;
+        let Self {
+            origin,
+            is_listening,
+            ..
+        } = *self;
         env.store(origin).held.insert(id, word);
-        let holder = Contact { origin, address: is_listening.then(|| address(origin)) };
-        Stored { len, holder, file: (pid(origin), 0) }
+        let holder = Contact {
+            origin,
+            address: is_listening.then(|| address(origin)),
+        };
+        Stored {
+            len,
+            holder,
+            file: (pid(origin), 0),
+        }
     }
 
     fn fetch(&self, env: &mut Env<'_>, id: Id, stored: &Stored) -> Option<u64> {
         let own = env.store(self.origin);
-        own.held.get(&id).or(own.copies.get(&id)).copied().or_else(|| {
-            let theirs = env.store(stored.holder.origin);
-            theirs.held.get(&id).copied().filter(|_| !theirs.is_unreachable)
-        })
+        own.held
+            .get(&id)
+            .or(own.copies.get(&id))
+            .copied()
+            .or_else(|| {
+                let theirs = env.store(stored.holder.origin);
+                theirs
+                    .held
+                    .get(&id)
+                    .copied()
+                    .filter(|_| !theirs.is_unreachable)
+            })
     }
 
     /// The value, or `None` while the head is being asked where it has gone.
     pub(super) fn poll(&mut self, env: &mut Env<'_>, load: &mut Load) -> Option<Result<u64>> {
         if let Some(ticket) = load.ticket {
-            match self.answers.remove(&ticket)?.and_then(|answer| answer.into_locations().remove(0))
+            match self
+                .answers
+                .remove(&ticket)?
+                .and_then(|answer| answer.into_locations().remove(0))
             {
                 Ok(value) => (load.value, load.ticket) = (value, None),
                 Err(error) => return Some(Err(error)),
@@ -179,9 +235,18 @@ impl Session {
         let holder = stored.holder.origin;
         let denier = Some(holder).filter(|_| !env.store(holder).is_unreachable);
         let before = std::mem::replace(&mut load.denied_by, denier);
-        assert!(denier.is_none() || denier != before, "the head insists that {holder} has {id}");
+        assert!(
+            denier.is_none() || denier != before,
+            "the head insists that {holder} has {id}"
+        );
         env.tally.note(Event::FetchFailed);
-        load.ticket = Some(self.ask(env, Query::Locate { holder, ids: vec![id] }));
+        load.ticket = Some(self.ask(
+            env,
+            Query::Locate {
+                holder,
+                ids: vec![id],
+            },
+        ));
         None
     }
 
@@ -209,7 +274,10 @@ impl Session {
                 let word = self.fetch(env, id, &stored);
                 env.store(self.origin).copies.remove(&id);
                 let copy = word.map(|word| self.hold(env, id, word, stored.len));
-                (id, copy.ok_or_else(|| Error::io("cannot fetch", "no answer")))
+                (
+                    id,
+                    copy.ok_or_else(|| Error::io("cannot fetch", "no answer")),
+                )
             };
             let copies = values.into_iter().map(adopt).collect();
             self.send(env, HolderReport::Adopted(copies));
@@ -217,10 +285,15 @@ impl Session {
     }
 
     fn settle(&mut self, id: Id, outcome: Option<Result<Value>>) {
-        let Some(slot) = self.refs.get_mut(&id) else { return };
+        let Some(slot) = self.refs.get_mut(&id) else {
+            return;
+        };
         // Only a stored value can move or be lost. An actor also hears again of what it puts again.
         let is_final = matches!(slot, Some(Ok(Value::Inline(_)) | Err(_)));
-        assert!(!is_final || id.origin != self.origin, "{id} was answered twice");
+        assert!(
+            !is_final || id.origin != self.origin,
+            "{id} was answered twice"
+        );
         *slot = Some(outcome.unwrap_or_else(|| Err(Error::released(id))));
     }
 }

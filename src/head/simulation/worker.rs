@@ -49,8 +49,15 @@ enum Turn {
 
 impl Running {
     pub(super) fn new(run: Run, actor_ids: Option<Id>, now: Duration) -> Self {
-        let limit = run.options.timeout().filter(|_| run.kind != RunKind::Replay);
-        let (id, kind, alarm) = (run.id, run.kind, limit.map(|time| (now + time, Alarm::Overdue)));
+        let limit = run
+            .options
+            .timeout()
+            .filter(|_| run.kind != RunKind::Replay);
+        let (id, kind, alarm) = (
+            run.id,
+            run.kind,
+            limit.map(|time| (now + time, Alarm::Overdue)),
+        );
         Self {
             id,
             kind,
@@ -86,7 +93,10 @@ impl Running {
 
 impl Worker {
     pub(super) fn new(slots: usize) -> Self {
-        Self { slots, ..Self::default() }
+        Self {
+            slots,
+            ..Self::default()
+        }
     }
 
     /// Whether tasks can count on it.
@@ -99,7 +109,10 @@ impl Worker {
     }
 
     fn free_slots(&self) -> usize {
-        let busy = self.calls.iter().filter(|call| call.is_task() && call.awaits.is_none());
+        let busy = self
+            .calls
+            .iter()
+            .filter(|call| call.is_task() && call.awaits.is_none());
         self.slots.saturating_sub(busy.count())
     }
 
@@ -115,7 +128,11 @@ impl Worker {
                 self.queue.push_back(run);
             }
             WorkerOrder::Run(_) | WorkerOrder::Save { .. } => {
-                self.actor.as_mut().expect("sent to a host").mailbox.push_back(order);
+                self.actor
+                    .as_mut()
+                    .expect("sent to a host")
+                    .mailbox
+                    .push_back(order);
             }
             WorkerOrder::Inputs(_) => unreachable!("no call has that many inputs"),
             WorkerOrder::Recall(count) => {
@@ -127,7 +144,10 @@ impl Worker {
             // No script takes a lock.
             WorkerOrder::MakeWay(_) => {}
             WorkerOrder::Host(hosting) => {
-                assert!(self.actor.replace(Hosted::new(*hosting)).is_none(), "two actors");
+                assert!(
+                    self.actor.replace(Hosted::new(*hosting)).is_none(),
+                    "two actors"
+                );
             }
             WorkerOrder::Unhost => {
                 self.actor.take().expect("sent to a host");
@@ -139,14 +159,16 @@ impl Worker {
                 session.send(env, WorkerReport::CheckpointDeleted { actor, serial });
             }
             WorkerOrder::Drain => {
-                env.tally.add(Event::DrainOnRequest, (!self.is_draining).into());
+                env.tally
+                    .add(Event::DrainOnRequest, (!self.is_draining).into());
                 self.begin_drain(env, session);
             }
             WorkerOrder::Dismiss(Dismissal::Renew) if !self.is_draining => {
                 return Err(Exit::Renewed);
             }
             WorkerOrder::Dismiss(_) => {
-                env.tally.add(Event::DrainCompleted, self.is_draining.into());
+                env.tally
+                    .add(Event::DrainCompleted, self.is_draining.into());
                 return Err(Exit::Dismissed);
             }
         }
@@ -198,7 +220,9 @@ impl Worker {
             let mut call = self.calls.remove(position);
             match self.advance(env, session, &mut call) {
                 Turn::Until(time) => {
-                    due = due.min(time).min(call.alarm.map_or(Duration::MAX, |(due, _)| due));
+                    due = due
+                        .min(time)
+                        .min(call.alarm.map_or(Duration::MAX, |(due, _)| due));
                     self.calls.insert(position, call);
                     position += 1;
                 }
@@ -249,12 +273,19 @@ impl Worker {
                 }
                 call.awaits = Some(on);
                 env.tally.note(Event::CallWaited);
-                session.send(env, WorkerReport::Waiting { call: call.id, on: Some(on) });
+                session.send(
+                    env,
+                    WorkerReport::Waiting {
+                        call: call.id,
+                        on: Some(on),
+                    },
+                );
                 return Turn::Until(Duration::MAX);
             }
             Poll::Enters => {
                 env.oracle.enters(call.id);
-                env.tally.add(Event::MethodReplayed, (call.kind == RunKind::Replay).into());
+                env.tally
+                    .add(Event::MethodReplayed, (call.kind == RunKind::Replay).into());
                 return self.advance(env, session, call);
             }
             Poll::NotRun(error) => Err(error),
@@ -278,7 +309,9 @@ impl Worker {
     ) {
         call.script.drop_refs(env, session);
         let is_its_own = |actor: &&mut Hosted| {
-            call.script.actor_ids.is_some_and(|ids| ids.origin == actor.origin())
+            call.script
+                .actor_ids
+                .is_some_and(|ids| ids.origin == actor.origin())
         };
         if let Some(actor) = self.actor.as_mut().filter(is_its_own) {
             actor.call_ended(env, session, call.id, &call.script, outcome.as_ref().ok());
@@ -292,7 +325,17 @@ impl Worker {
             Err(error) => Ending::NotRun(error),
         };
         let nanos = (env.now - call.started).as_nanos() as u64;
-        let timing = Timing { nanos, ..Timing::default() };
-        session.send(env, WorkerReport::Done(Done { id: call.id, ending, timing }));
+        let timing = Timing {
+            nanos,
+            ..Timing::default()
+        };
+        session.send(
+            env,
+            WorkerReport::Done(Done {
+                id: call.id,
+                ending,
+                timing,
+            }),
+        );
     }
 }

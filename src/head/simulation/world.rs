@@ -113,7 +113,11 @@ pub(super) fn simulate(seed: u64, is_traced: bool, tally: &mut Tally) {
     let mut rng = Rng::with_seed(seed);
     let plan = Plan::new(&mut rng);
     let steps = rng.usize(2..=40) / plan.drivers;
-    let mut author = Author { rng: &mut rng, mix: plan.mix, bodies: Vec::new() };
+    let mut author = Author {
+        rng: &mut rng,
+        mix: plan.mix,
+        bodies: Vec::new(),
+    };
     let drivers: Vec<_> = (0..plan.drivers).map(|_| author.driver(steps)).collect();
     let bodies = author.bodies;
     let env = Env {
@@ -133,13 +137,32 @@ pub(super) fn simulate(seed: u64, is_traced: bool, tally: &mut Tally) {
 
 impl<'a> World<'a> {
     fn new(env: Env<'a>, drivers: &[usize], is_traced: bool) -> Self {
-        let &Plan { is_local, builds, workers, pipeline, has_checkpoint_uri, .. } = env.plan;
+        let &Plan {
+            is_local,
+            builds,
+            workers,
+            pipeline,
+            has_checkpoint_uri,
+            ..
+        } = env.plan;
         let (keepalive, local_workers) = (KEEPALIVE, is_local.then_some(workers));
-        let settings =
-            Settings { build: None, pipeline, keepalive, has_checkpoint_uri, local_workers };
+        let settings = Settings {
+            build: None,
+            pipeline,
+            keepalive,
+            has_checkpoint_uri,
+            local_workers,
+        };
         let head = Head::new(settings, HEAD);
         let (head_due, processes, congestions) = Default::default();
-        let mut world = Self { head, head_due, env, processes, congestions, is_traced };
+        let mut world = Self {
+            head,
+            head_due,
+            env,
+            processes,
+            congestions,
+            is_traced,
+        };
         if is_local {
             world.env.tally.note(Event::LocalMode);
             world.start(Role::Supervisor, 0, |_, _| protocol::Role::Supervisor);
@@ -149,16 +172,24 @@ impl<'a> World<'a> {
         (0..workers).for_each(|number| world.start_worker(number % builds));
         for (number, &body) in drivers.iter().enumerate() {
             let role = Role::Driver(Script::of_driver(body));
-            world.start(role, number % builds, |_, member| protocol::Role::Driver(member));
+            world.start(role, number % builds, |_, member| {
+                protocol::Role::Driver(member)
+            });
         }
         world
     }
 
     pub(super) fn start_worker(&mut self, build: usize) {
         let slots = self.env.rng.u32(1..=2);
-        self.start(Role::Worker(Worker::new(slots as usize)), build, |origin, member| {
-            protocol::Role::Worker { member, address: address(origin), slots }
-        });
+        self.start(
+            Role::Worker(Worker::new(slots as usize)),
+            build,
+            |origin, member| protocol::Role::Worker {
+                member,
+                address: address(origin),
+                slots,
+            },
+        );
     }
 
     fn start(
@@ -171,14 +202,31 @@ impl<'a> World<'a> {
         self.env.stores.push(Store::default());
         let (digest, functions) = (build.to_string(), FUNCTIONS.map(String::from).into());
         let member = Member {
-            build: Build { digest, program: String::new(), functions },
+            build: Build {
+                digest,
+                program: String::new(),
+                functions,
+            },
             node: self.env.rng.char('a'..='b').into(),
             pid: pid(origin),
         };
-        let session = Session::open(&mut self.env, Hello { origin, role: greet(origin, member) });
+        let session = Session::open(
+            &mut self.env,
+            Hello {
+                origin,
+                role: greet(origin, member),
+            },
+        );
         let (life, due) = (Life::Running, session.up.due());
-        let process =
-            Process { session, role, life, build, due, overruns_at: NEVER, is_cut_off: false };
+        let process = Process {
+            session,
+            role,
+            life,
+            build,
+            due,
+            overruns_at: NEVER,
+            is_cut_off: false,
+        };
         self.processes.push(process);
     }
 
@@ -205,7 +253,9 @@ impl<'a> World<'a> {
                 }
             } else {
                 provider_due += PROVIDER_INTERVAL;
-                let Some(leftover) = self.leftover() else { return self.count() };
+                let Some(leftover) = self.leftover() else {
+                    return self.count();
+                };
                 assert!(self.env.now < PATIENCE, "these never went: {leftover}");
                 self.provide();
             }
@@ -235,7 +285,13 @@ impl<'a> World<'a> {
 
     fn leftover(&mut self) -> Option<&'static str> {
         let has_stopped = self.head.outbox.is_finished;
-        for Process { session, role, life, .. } in &self.processes {
+        for Process {
+            session,
+            role,
+            life,
+            ..
+        } in &self.processes
+        {
             let store = self.env.store(session.origin);
             match role {
                 _ if *life == Life::Ended => {}
@@ -295,7 +351,13 @@ impl<'a> World<'a> {
     }
 
     fn work(&mut self, index: usize) -> Result<(), Exit> {
-        let Process { session, role, due, overruns_at, .. } = &mut self.processes[index];
+        let Process {
+            session,
+            role,
+            due,
+            overruns_at,
+            ..
+        } = &mut self.processes[index];
         session.finish_adoptions(&mut self.env);
         *due = match role {
             _ if *overruns_at <= self.env.now => return Err(self.overrun(index)),
@@ -312,19 +374,31 @@ impl<'a> World<'a> {
 
     pub(super) fn end(&mut self, index: usize, exit: Exit) {
         let (env, process) = (&mut self.env, &mut self.processes[index]);
-        let (origin, build, up) = (process.session.origin, process.build, &mut process.session.up);
+        let (origin, build, up) = (
+            process.session.origin,
+            process.build,
+            &mut process.session.up,
+        );
         process.life = Life::Ended;
         env.store(origin).is_unreachable = true;
         if exit == Exit::Crashed {
             let flushed = env.rng.usize(..=up.0.len());
-            env.tally.add(Event::CrashLosingMessages, (flushed < up.0.len()).into());
+            env.tally
+                .add(Event::CrashLosingMessages, (flushed < up.0.len()).into());
             up.0.truncate(flushed);
         }
         up.push(env, Upward::Closed);
-        env.tally.add(Event::WorkerRenewed, (exit == Exit::Renewed).into());
+        env.tally
+            .add(Event::WorkerRenewed, (exit == Exit::Renewed).into());
         if env.plan.is_local && matches!(process.role, Role::Worker(_)) {
             let signal = (exit == Exit::Crashed).then_some(9);
-            self.processes[0].session.send(env, ToHead::Exited { pid: pid(origin), signal });
+            self.processes[0].session.send(
+                env,
+                ToHead::Exited {
+                    pid: pid(origin),
+                    signal,
+                },
+            );
         } else if exit == Exit::Renewed {
             self.start_worker(build);
         }
@@ -345,7 +419,10 @@ impl<'a> World<'a> {
         }
         self.congestions.retain(|&(_, until)| now < until);
         let due = self.head.decide().max(now + Duration::from_micros(1));
-        self.head_due = self.congestions.iter().fold(due, |due, &(_, until)| due.min(until));
+        self.head_due = self
+            .congestions
+            .iter()
+            .fold(due, |due, &(_, until)| due.min(until));
         if self.head.outbox.is_finished {
             self.head_due = NEVER;
             self.head.outbox.closings = self.processes.iter().map(|it| it.session.origin).collect();
@@ -361,7 +438,11 @@ impl<'a> World<'a> {
     }
 
     fn hear(&mut self, index: usize, message: Upward) {
-        let Process { session: Session { origin, .. }, is_cut_off, .. } = self.processes[index];
+        let Process {
+            session: Session { origin, .. },
+            is_cut_off,
+            ..
+        } = self.processes[index];
         let is_refused = is_cut_off || self.head.outbox.closings.contains(&origin);
         match message {
             _ if self.head.outbox.is_finished => {}
@@ -370,7 +451,10 @@ impl<'a> World<'a> {
             Upward::Hello(hello) => {
                 let process = &mut self.processes[index];
                 process.is_cut_off = self.head.join(hello).is_err();
-                assert!(!process.is_cut_off || process.life == Life::Ended, "{origin} is refused");
+                assert!(
+                    !process.is_cut_off || process.life == Life::Ended,
+                    "{origin} is refused"
+                );
             }
             Upward::Closed => {
                 self.processes[index].is_cut_off = true;
@@ -397,13 +481,23 @@ impl<'a> World<'a> {
     fn write(&mut self) {
         let closings = std::mem::take(&mut self.head.outbox.closings);
         let messages = std::mem::take(&mut self.head.outbox.messages);
-        let Env { oracle, stores, tally, .. } = &mut self.env;
+        let Env {
+            oracle,
+            stores,
+            tally,
+            ..
+        } = &mut self.env;
         for &peer in &closings {
             oracle.head_drops(peer, stores[peer.0 as usize].held.keys().copied());
         }
-        messages.iter().for_each(|(to, message)| oracle.head_says(*to, message));
+        messages
+            .iter()
+            .for_each(|(to, message)| oracle.head_says(*to, message));
         for call in oracle.condemned.drain(..) {
-            assert!(self.head.tasks.get(call).is_none(), "{call} should have been cancelled");
+            assert!(
+                self.head.tasks.get(call).is_none(),
+                "{call} should have been cancelled"
+            );
         }
         for (to, message) in &messages {
             if self.is_traced {
@@ -413,15 +507,21 @@ impl<'a> World<'a> {
                 oracle.judge(*to, *id, error, tally);
             }
         }
-        let messages = messages.into_iter().map(|(to, message)| (to, Some(message)));
+        let messages = messages
+            .into_iter()
+            .map(|(to, message)| (to, Some(message)));
         for (to, message) in messages.chain(closings.into_iter().map(|peer| (peer, None))) {
             let is_linked = |it: &&mut Process| it.session.origin == to && !it.is_cut_off;
-            let Some(process) = self.processes.iter_mut().find(is_linked) else { continue };
+            let Some(process) = self.processes.iter_mut().find(is_linked) else {
+                continue;
+            };
             process.is_cut_off = message.is_none();
             let is_fenced = process.is_cut_off
                 && !self.head.outbox.is_finished
                 && matches!(process.life, Life::FrozenUntil(_));
-            self.env.tally.add(Event::FrozenPeerFenced, is_fenced.into());
+            self.env
+                .tally
+                .add(Event::FrozenPeerFenced, is_fenced.into());
             process.session.down.push(&mut self.env, message);
         }
     }

@@ -36,27 +36,44 @@ fn is_alone() -> bool {
     test.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
     let output = test.env("DISTA_TEST_ALONE", "1").output().unwrap();
     let passed = String::from_utf8_lossy(&output.stdout).contains(" 1 passed");
-    assert!(passed && output.stderr.is_empty(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        passed && output.stderr.is_empty(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     false
 }
 
 fn count(what: &str) -> usize {
-    fs::read_dir(Path::new("/proc/self").join(what)).unwrap().count()
+    fs::read_dir(Path::new("/proc/self").join(what))
+        .unwrap()
+        .count()
 }
 
 #[test]
 fn only_metrics_are_served() {
     let address = start();
     let response = ask(address, SCRAPE);
-    assert!(response.starts_with("HTTP/1.1 200 OK\r\nConnection: close\r\n"), "{response}");
-    assert!(response.contains(PROMETHEUS_TEXT) && response.ends_with(METRICS), "{response}");
+    assert!(
+        response.starts_with("HTTP/1.1 200 OK\r\nConnection: close\r\n"),
+        "{response}"
+    );
+    assert!(
+        response.contains(PROMETHEUS_TEXT) && response.ends_with(METRICS),
+        "{response}"
+    );
     assert!(ask(address, "GET /metrics?x=1 HTTP/1.0\n\n").ends_with(METRICS));
     assert!(ask(address, "HEAD /metrics HTTP/1.1\r\n\r\n").ends_with("16\r\n\r\n"));
     assert!(ask(address, "GET / HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
     assert!(ask(address, "GET /metricsx HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
     let huge = "POST /metrics HTTP/1.1\r\nContent-Length: 999999999999999\r\n\r\n";
     assert!(ask(address, huge).starts_with("HTTP/1.1 405"));
-    for nonsense in ["\r\n", "hello\n\n", "GET / HTTP/2.0\r\n\r\n", "GET / HTTP/2.0 HTTP/1.1\n\n"] {
+    for nonsense in [
+        "\r\n",
+        "hello\n\n",
+        "GET / HTTP/2.0\r\n\r\n",
+        "GET / HTTP/2.0 HTTP/1.1\n\n",
+    ] {
         assert_eq!(ask(address, nonsense), "");
     }
 }
@@ -78,8 +95,12 @@ fn a_server_that_stops_accepting_is_replaced() {
     thread::spawn(move || serve(&listener, &|| METRICS.into()));
     let is_answered = || {
         let mut server = &socket.connect().unwrap();
-        server.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
-        server.write_all(b"GET /metrics HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
+        server
+            .set_read_timeout(Some(Duration::from_secs(10)))
+            .unwrap();
+        server
+            .write_all(b"GET /metrics HTTP/1.1\r\nConnection: close\r\n\r\n")
+            .unwrap();
         // An ending server may answer 500, but without a new one nothing would answer at all.
         server.read(&mut [0]).is_ok_and(|bytes| bytes == 1)
     };
@@ -94,7 +115,9 @@ fn silent_clients_cost_little_and_block_no_scrape() {
     let address = start();
     assert!(ask(address, SCRAPE).ends_with(METRICS));
     let (threads, descriptors) = (count("task"), count("fd"));
-    let silent: Vec<_> = (0..500).map(|_| TcpStream::connect(address).unwrap()).collect();
+    let silent: Vec<_> = (0..500)
+        .map(|_| TcpStream::connect(address).unwrap())
+        .collect();
     assert!(ask(address, SCRAPE).ends_with(METRICS));
     assert!(count("task") <= threads + 2);
     assert!(count("fd") <= descriptors + silent.len() + 140);
@@ -108,7 +131,9 @@ fn silent_clients_cost_little_and_block_no_scrape() {
 fn an_endless_header_is_cut_off() {
     let address = start();
     let mut client = TcpStream::connect(address).unwrap();
-    client.write_all(b"GET /metrics HTTP/1.1\r\nCookie: ").unwrap();
+    client
+        .write_all(b"GET /metrics HTTP/1.1\r\nCookie: ")
+        .unwrap();
     // Only the sockets' buffers take any of it.
     assert!(io::copy(&mut io::repeat(b'a').take(64 << 20), &mut client).is_err());
     assert!(ask(address, SCRAPE).ends_with(METRICS));
@@ -130,7 +155,9 @@ fn scrapes_work_again_after_descriptors_ran_out() {
         let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         hoard.truncate(hoard.len() - spare);
         let client = TcpStream::connect(address).unwrap();
-        client.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
+        client
+            .set_read_timeout(Some(Duration::from_millis(300)))
+            .unwrap();
         refused += usize::from(exchange(client, SCRAPE).is_empty());
     }
     assert!(refused > 0);

@@ -2,7 +2,13 @@
 
 // What the macros add must pass a strict crate's lints.
 #![forbid(unsafe_code)]
-#![deny(warnings, missing_docs, unreachable_pub, unused_qualifications, clippy::pedantic)]
+#![deny(
+    warnings,
+    missing_docs,
+    unreachable_pub,
+    unused_qualifications,
+    clippy::pedantic
+)]
 
 use std::process::Command;
 
@@ -46,8 +52,14 @@ pub fn sum_below(end: u64) -> u64 {
 /// If the shell does not print a number.
 #[dista::task]
 pub fn calculate(expression: String) -> Result<u64> {
-    let output = Command::new("sh").args(["-c", "echo $(($0))"]).arg(expression).output()?;
-    String::from_utf8(output.stdout)?.trim().parse().context("the shell gave no number")
+    let output = Command::new("sh")
+        .args(["-c", "echo $(($0))"])
+        .arg(expression)
+        .output()?;
+    String::from_utf8(output.stdout)?
+        .trim()
+        .parse()
+        .context("the shell gave no number")
 }
 
 /// A running total.
@@ -86,7 +98,9 @@ mod tests {
     fn so_does_the_one_beside_it() -> Result<()> {
         let rt = Runtime::start()?;
         let error = rt.get(&calculate::remote(&rt, "1 +")).unwrap_err();
-        assert!(error.to_string().contains("the shell gave no number: cannot parse"));
+        assert!(error
+            .to_string()
+            .contains("the shell gave no number: cannot parse"));
         Ok(())
     }
 }

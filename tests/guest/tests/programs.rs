@@ -7,7 +7,10 @@ use std::process::Command;
 fn run(program: &str) -> (String, String) {
     let output = Command::new(program).process_group(0).output().unwrap();
     assert!(output.status.success(), "{output:?}");
-    (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
+    (
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
 }
 
 #[test]
@@ -22,6 +25,9 @@ fn a_program_keeps_its_pool_logger_signals_and_children() {
 #[test]
 fn an_async_program_calls_from_its_blocking_threads() {
     let (stdout, stderr) = run(env!("CARGO_BIN_EXE_asynchronous"));
-    assert_eq!(stdout, format!("total {}\n", (0..32).map(guest::sum_below).sum::<u64>()));
+    assert_eq!(
+        stdout,
+        format!("total {}\n", (0..32).map(guest::sum_below).sum::<u64>())
+    );
     assert_eq!(stderr.lines().count(), 32, "each task logs once");
 }

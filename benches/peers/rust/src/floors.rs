@@ -62,8 +62,11 @@ pub fn shuffle() -> Result<Vec<Figure>> {
         pool.install(|| {
             let each = || (0..SHUFFLE_WIDTH).into_par_iter();
             let maps: Vec<_> = each().map(|_| batch::build_parts()).collect();
-            let reduce =
-                |column: usize| maps.iter().map(|parts| batch::sum_ids(&parts[column])).sum();
+            let reduce = |column: usize| {
+                maps.iter()
+                    .map(|parts| batch::sum_ids(&parts[column]))
+                    .sum()
+            };
             batch::check_shuffle(&each().map(reduce).collect::<Vec<_>>());
         });
         Ok(())

@@ -14,13 +14,19 @@ use common::{Result, Workload};
 
 const PEERS: &[(&str, Workload)] = &[
     ("procspawn", ("task_sync", pool::task_sync)),
-    ("procspawn", ("task_sync_busy", || with_busy_cores(pool::task_sync))),
+    (
+        "procspawn",
+        ("task_sync_busy", || with_busy_cores(pool::task_sync)),
+    ),
     ("procspawn", ("task_flood", pool::task_flood)),
     ("tarpc", ("task_flood", rpc::task_flood)),
     ("tarpc", ("actor_sync", rpc::actor_sync)),
     ("tarpc", ("actor_flood", rpc::actor_flood)),
     ("sockets", ("task_sync", floors::round_trip)),
-    ("sockets", ("task_sync_busy", || with_busy_cores(floors::round_trip))),
+    (
+        "sockets",
+        ("task_sync_busy", || with_busy_cores(floors::round_trip)),
+    ),
     ("memcpy", ("put_big", floors::memcpy)),
     ("one process", ("pass_big", floors::pass_big)),
     ("rayon", ("shuffle", floors::shuffle)),

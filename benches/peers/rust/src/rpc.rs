@@ -46,8 +46,12 @@ impl Worker for Counter {
 
 pub fn task_flood() -> Result<Vec<Figure>> {
     let runtime = runtime()?;
-    let workers = (0..WORKERS).map(|_| connect(&runtime)).collect::<Result<Vec<_>>>()?;
-    flood(&runtime, |x| workers[x as usize % WORKERS].increment(context::current(), x))
+    let workers = (0..WORKERS)
+        .map(|_| connect(&runtime))
+        .collect::<Result<Vec<_>>>()?;
+    flood(&runtime, |x| {
+        workers[x as usize % WORKERS].increment(context::current(), x)
+    })
 }
 
 pub fn actor_sync() -> Result<Vec<Figure>> {

@@ -19,7 +19,10 @@ const SERVERS: [Server; 3] = [floors::INCREMENTER, floors::STREAMER, rpc::WORKER
 
 /// Starts a server on `socket`.
 pub fn spawn((name, _): Server, socket: impl Into<OwnedFd>) -> Result<()> {
-    Command::new(env::current_exe()?).env(VARIABLE, name).stdin(socket.into()).spawn()?;
+    Command::new(env::current_exe()?)
+        .env(VARIABLE, name)
+        .stdin(socket.into())
+        .spawn()?;
     Ok(())
 }
 

@@ -14,6 +14,12 @@ async fn main() -> Result<()> {
         let rt = Arc::clone(&rt);
         sums.spawn_blocking(move || rt.get(&sum_below::remote(&rt, end)));
     }
-    println!("total {}", sums.join_all().await.into_iter().sum::<dista::Result<u64>>()?);
+    println!(
+        "total {}",
+        sums.join_all()
+            .await
+            .into_iter()
+            .sum::<dista::Result<u64>>()?
+    );
     Ok(())
 }

@@ -22,9 +22,14 @@ fn main() -> Result<()> {
 
     // Ctrl-C goes to the whole group. The handler is the program's, and the workers work on.
     for name in ["INT", "TERM"] {
-        Command::new("sh").args(["-c", "trap '' $0; kill -s $0 0", name]).status()?;
+        Command::new("sh")
+            .args(["-c", "trap '' $0; kill -s $0 0", name])
+            .status()?;
         let signal = signals.forever().next().context("no signal")?;
-        println!("signal {signal}, then {}", rt.get(&calculate::remote(&rt, "6 * 7"))?);
+        println!(
+            "signal {signal}, then {}",
+            rt.get(&calculate::remote(&rt, "6 * 7"))?
+        );
     }
     println!("retried {}", rt.stats()?.tasks_retried);
     Ok(())
