@@ -1,9 +1,20 @@
 //! The one error type, which travels between processes.
 
+mod cause;
+#[cfg(test)]
+mod tests;
+#[cfg_attr(not(test), expect(dead_code, reason = "no message uses it yet"))]
+pub(crate) mod wire;
+
+use std::borrow::Cow;
+use std::error::Error as StdError;
 use std::fmt::{self, Display};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+
+pub(crate) use self::cause::Cause;
 
 /// The result of anything that dista does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -47,17 +58,38 @@ pub enum ErrorKind {
 }
 
 /// A failure, with its [kind](Error::kind) and a text that names the cause.
-#[derive(Clone, PartialEq, Eq)]
+///
+/// The text is complete. [`source`](StdError::source) gives the causes again, one at a time; a
+/// cause from another process keeps only its text. Equality and serde ignore the source.
+#[derive(Clone)]
 pub struct Error(Arc<Details>);
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     /// The task that failed first.
     task: Option<String>,
     /// The task whose input that was. Only the last is kept, so a long chain stays short.
     dependant: Option<String>,
-    message: String,
+    message: Arc<str>,
+    source: Option<Source>,
+}
+
+#[derive(Clone)]
+enum Source {
+    /// The error of the input that a dependant needed.
+    Input(Error),
+    Other(Arc<dyn StdError + Send + Sync>),
+}
+
+/// What serde and `==` see of an [`Error`]. Users' checkpoints hold this shape, so it is fixed.
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename = "Details")]
+struct Fields<'a> {
+    kind: ErrorKind,
+    task: Option<Cow<'a, str>>,
+    dependant: Option<Cow<'a, str>>,
+    message: Cow<'a, str>,
 }
 
 /// Errors pass through the head, which carries nothing large.
@@ -74,7 +106,8 @@ impl Error {
             kind,
             task: None,
             dependant: None,
-            message,
+            message: message.into(),
+            source: None,
         }))
     }
 
@@ -95,8 +128,13 @@ impl Error {
         Self::new(ErrorKind::Released, format!("result {result} was released"))
     }
 
-    pub(crate) fn io(doing: impl Display, cause: impl Display) -> Self {
+    pub(crate) fn io(
+        doing: impl Display,
+        cause: impl Into<Box<dyn StdError + Send + Sync>>,
+    ) -> Self {
+        let cause = cause.into();
         Self::new(ErrorKind::Io, format!("{doing}: {cause}"))
+            .with_source(Some(Source::Other(cause.into())))
     }
 
     /// What kind of thing went wrong.
@@ -112,11 +150,51 @@ impl Error {
 
     /// This error as the reason why the task called `name` could not run.
     pub(crate) fn as_input_of(&self, name: &str) -> Self {
+        // Skipping the dependants in between keeps the chain short, however long the graph is.
+        let input = match self.input().and_then(Self::input) {
+            Some(first) => self.clone().with_source(Some(Source::Input(first.clone()))),
+            None => self.clone(),
+        };
         Self(Arc::new(Details {
+            kind: self.0.kind,
+            task: self.0.task.clone(),
             dependant: Some(name.to_owned()),
-            ..(*self.0).clone()
+            message: Arc::clone(&self.0.message),
+            source: Some(Source::Input(input)),
         }))
     }
+
+    /// This error with the texts of `causes` as its sources, the outermost first.
+    pub(crate) fn with_causes(self, causes: impl IntoIterator<Item: Display>) -> Self {
+        let chain = Cause::chain(causes);
+        self.with_source(chain.map(|chain| Source::Other(Arc::new(chain))))
+    }
+
+    fn with_source(mut self, source: Option<Source>) -> Self {
+        Arc::make_mut(&mut self.0).source = source;
+        self
+    }
+
+    fn input(&self) -> Option<&Self> {
+        match &self.0.source {
+            Some(Source::Input(input)) => Some(input),
+            _ => None,
+        }
+    }
+
+    fn fields(&self) -> Fields<'_> {
+        Fields {
+            kind: self.0.kind,
+            task: self.0.task.as_deref().map(Cow::Borrowed),
+            dependant: self.0.dependant.as_deref().map(Cow::Borrowed),
+            message: Cow::Borrowed(&self.0.message),
+        }
+    }
+}
+
+/// The sources of `error`, the outermost first.
+pub(crate) fn sources(error: &dyn StdError) -> impl Iterator<Item = &(dyn StdError + 'static)> {
+    std::iter::successors(error.source(), |&cause| cause.source())
 }
 
 impl Display for Error {
@@ -138,22 +216,49 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        match self.0.source.as_ref()? {
+            Source::Input(input) => Some(input),
+            Source::Other(cause) => Some(&**cause),
+        }
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        self.fields() == other.fields()
+    }
+}
+
+impl Eq for Error {}
+
+// A source is only ever read, so a panic cannot leave one half changed.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         Self::new(ErrorKind::Io, error.to_string())
+            .with_source(Some(Source::Other(Arc::new(error))))
     }
 }
 
 impl Serialize for Error {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.serialize(serializer)
+        self.fields().serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Error {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Details::deserialize(deserializer).map(|details| Self(Arc::new(details)))
+        let fields = Fields::deserialize(deserializer)?;
+        Ok(Self(Arc::new(Details {
+            kind: fields.kind,
+            task: fields.task.map(Cow::into_owned),
+            dependant: fields.dependant.map(Cow::into_owned),
+            message: fields.message.into(),
+            source: None,
+        })))
     }
 }

@@ -2,11 +2,13 @@
 
 mod common;
 
-use std::{fmt, fs, io, thread};
+use std::error::Error as _;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::{fmt, fs, io, iter, thread};
 
 use anyhow::Context;
 use common::{Cluster, assert_fails, local};
-use dista::{Client, ErrorKind, Result, Runtime};
+use dista::{Client, Error, ErrorKind, Result, Runtime};
 
 #[dista::task]
 fn double(x: u32) -> u32 {
@@ -197,6 +199,111 @@ fn our_error_keeps_its_kind_when_it_is_passed_up() {
     ] {
         assert_fails(rt.get(&result), ErrorKind::Panicked, text);
     }
+}
+
+/// Forwards both its text and its source, as `#[error(transparent)]` does.
+#[derive(Debug)]
+struct Transparent(Error);
+
+impl fmt::Display for Transparent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Transparent {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source()
+    }
+}
+
+#[dista::task]
+fn pass_up(client: &Client, depth: u32) -> anyhow::Result<u32> {
+    let Some(depth) = depth.checked_sub(1) else {
+        return parse("x".into());
+    };
+    let result = client.get(&pass_up::remote(client, depth));
+    match depth {
+        0 => Ok(result?),
+        1 => Ok(result.map_err(io::Error::other)?),
+        2 => Ok(result.map_err(Transparent)?),
+        _ => result.context("last step"),
+    }
+}
+
+#[test]
+fn an_error_that_is_passed_up_names_each_cause_once() {
+    let rt = local(1);
+    let task = "errors::pass_up: ";
+    let causes = "bad file: bad count: invalid digit found in string";
+    assert_says(
+        rt.get(&pass_up::remote(&rt, 4)),
+        &format!("{task}last step: {}{causes}", task.repeat(4)),
+    );
+}
+
+fn sources(error: &Error) -> Vec<String> {
+    iter::successors(error.source(), |&cause| cause.source())
+        .map(ToString::to_string)
+        .collect()
+}
+
+#[test]
+fn sources_cross_processes() {
+    let rt = local(1);
+    let causes = ["bad count", "invalid digit found in string"];
+    let parsed = parse::remote(&rt, "x");
+    let error = rt.get(&parsed).unwrap_err();
+    assert_eq!(sources(&error), causes);
+
+    let dependant = rt.get(&double::remote(&rt, &parsed)).unwrap_err();
+    assert_eq!(
+        sources(&dependant),
+        [&error.to_string(), causes[0], causes[1]]
+    );
+
+    let passed_up = rt.get(&pass_up::remote(&rt, 3)).unwrap_err();
+    assert_eq!(sources(&passed_up), causes);
+
+    let plain = rt.get(&refuse::remote(&rt, "why")).unwrap_err();
+    assert!(plain.source().is_none());
+}
+
+#[test]
+fn an_io_error_is_the_source_and_does_not_count_in_equality() {
+    let error = Error::from(io::Error::new(io::ErrorKind::NotFound, "gone"));
+    let source = error.source().unwrap().downcast_ref::<io::Error>();
+    assert_eq!(source.unwrap().kind(), io::ErrorKind::NotFound);
+    assert_eq!(error.to_string(), "gone");
+
+    let copy: Error = serde_json::from_str(&serde_json::to_string(&error).unwrap()).unwrap();
+    assert!(copy.source().is_none());
+    assert_eq!(copy, error);
+    assert_ne!(copy, Error::from(io::Error::other("here")));
+}
+
+/// Users' checkpoints hold errors in this shape.
+#[test]
+fn the_serde_shape_of_an_error_is_fixed() {
+    const JSON: &str =
+        r#"{"kind":"Task","task":"errors::refuse","dependant":"errors::double","message":"why"}"#;
+    const POSTCARD: &[u8] = b"\0\x01\x0eerrors::refuse\x01\x0eerrors::double\x03why";
+    let rt = local(1);
+    let dependant = double::remote(&rt, refuse::remote(&rt, "why"));
+    let error = rt.get(&dependant).unwrap_err();
+    assert_eq!(serde_json::to_string(&error).unwrap(), JSON);
+    assert_eq!(postcard::to_stdvec(&error).unwrap(), POSTCARD);
+    assert_eq!(serde_json::from_str::<Error>(JSON).unwrap(), error);
+    assert_eq!(postcard::from_bytes::<Error>(POSTCARD).unwrap(), error);
+    assert_eq!(rt.get(&rt.put(&error)).unwrap(), error);
+}
+
+#[test]
+fn an_error_is_one_pointer_that_can_go_anywhere() {
+    fn size<T: Send + Sync + UnwindSafe + RefUnwindSafe>() -> usize {
+        size_of::<T>()
+    }
+    assert_eq!(size::<Error>(), size_of::<usize>());
 }
 
 #[test]

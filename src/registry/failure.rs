@@ -10,7 +10,7 @@ use std::io;
 use std::ops::Deref;
 
 use super::Type;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Cause, Error, ErrorKind, sources};
 
 /// A function's error, on its way to becoming an [`Error`].
 pub struct Failure<E>(Cell<Option<E>>);
@@ -68,17 +68,24 @@ impl<E> ViaDisplay<E> for Failure<E> {
 }
 
 fn with_causes(error: &(dyn StdError + 'static)) -> Error {
-    let (mut kind, mut text) = (ErrorKind::Task, String::new());
-    for cause in std::iter::successors(Some(error), |&error| error.source()) {
-        kind = our_kind(cause).unwrap_or(kind);
+    let mut kind = ErrorKind::Task;
+    let mut text = String::new();
+    // A transparent wrapper hides one of our errors, whose text has these causes already.
+    let causes = sources(error).take_while(|cause| !cause.is::<Cause>());
+    for cause in std::iter::once(error).chain(causes) {
         // Some errors already end with their cause.
-        let cause = cause.to_string();
-        if !text.ends_with(&cause) {
+        let part = cause.to_string();
+        if !text.ends_with(&part) {
             text += if text.is_empty() { "" } else { ": " };
-            text += &cause;
+            text += &part;
+        }
+        // The text of one of our errors is complete.
+        if let Some(ours) = our_kind(cause) {
+            kind = ours;
+            break;
         }
     }
-    Error::new(kind, text)
+    Error::new(kind, text).with_causes(sources(error))
 }
 
 fn our_kind(error: &(dyn StdError + 'static)) -> Option<ErrorKind> {
