@@ -1,12 +1,12 @@
 //! Settings, from the builder and the environment, read as people type them.
 
-use std::env;
 use std::net::Ipv6Addr;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{env, fmt};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::error::{Error, Result};
 
@@ -29,10 +29,14 @@ pub enum Role {
 macro_rules! settings {
     ($($(#[$doc:meta])* $name:ident($argument:ty): $type:ty = $variable:literal, $parse:expr;)*) => {
         /// Settings for a [`Runtime`](crate::Runtime). Each wins over its environment variable.
-        #[derive(Clone, Default, Serialize, Deserialize)]
+        ///
+        /// The [token](Self::token) is never shown: `Debug` redacts it, and serde writes `None`.
+        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
         #[must_use]
         pub struct Builder {
             pub(crate) workers: Option<usize>,
+            #[serde(serialize_with = "serialize_as_none")]
+            pub(crate) token: Option<Secret>,
             $(pub(crate) $name: Option<$type>,)*
         }
 
@@ -50,6 +54,9 @@ macro_rules! settings {
                 $(if self.$name.is_none() {
                     self.$name = variable($variable, $parse)?;
                 })*
+                if self.token.is_none() {
+                    self.token = variable("DISTA_TOKEN", text)?.map(Secret);
+                }
                 Ok(())
             }
         }
@@ -70,8 +77,6 @@ settings! {
     advertise(impl Into<String>): String = "DISTA_ADVERTISE", text;
     /// A label for placement. By default, the host name.
     node(impl Into<String>): String = "DISTA_NODE", text;
-    /// The secret that the cluster's processes share.
-    token(impl Into<String>): String = "DISTA_TOKEN", text;
     /// A file that holds the token. By default, `dista/token` in the user's config folder.
     token_file(impl Into<PathBuf>): PathBuf = "DISTA_TOKEN_FILE", path;
     /// How long a worker or a driver keeps trying the head: 60 s.
@@ -113,6 +118,36 @@ impl Builder {
         self.workers = Some(workers);
         self
     }
+
+    /// The secret that the cluster's processes share.
+    ///
+    /// The variable is `DISTA_TOKEN`.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.token = Some(Secret(token.into()));
+        self
+    }
+}
+
+/// Text that can be neither printed nor serialised.
+#[derive(Clone, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Secret(String);
+
+impl Secret {
+    pub(crate) fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<redacted>")
+    }
+}
+
+/// Skipping the field would break formats that go by position, such as postcard.
+fn serialize_as_none<S: Serializer>(_: &Option<Secret>, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_none()
 }
 
 /// Settings that have been completed from the environment, and checked.

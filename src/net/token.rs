@@ -33,7 +33,7 @@ impl Token {
     /// The configured token, or else the user's own, which is made on first use.
     pub(crate) fn find(config: &Config) -> Result<Self> {
         match (&config.token, &config.token_file) {
-            (Some(secret), _) => Self::new(secret, "DISTA_TOKEN".into()),
+            (Some(secret), _) => Self::new(secret.expose(), "DISTA_TOKEN".into()),
             (None, Some(file)) => Self::read(file, format!("DISTA_TOKEN_FILE {}", file.display())),
             (None, None) => {
                 let remedy = "set DISTA_TOKEN or DISTA_TOKEN_FILE";
