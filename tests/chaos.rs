@@ -21,6 +21,8 @@ const RUNS_AT_ONCE: usize = 4;
 const WORKERS: usize = 4;
 /// More than a run has faults, so that no task or actor may fail for lack of them.
 const RETRIES: u32 = 20;
+/// Every run that kills workers must raise both of these series.
+const RECOVERIES: [&str; 2] = ["tasks_retried_total", "actor_restarts_total"];
 const WIDTH: u64 = 3;
 /// Too large to pass through the head.
 const PART_BYTES: usize = 70_000;
@@ -55,6 +57,11 @@ fn expected_tree(salt: u64, depth: u32) -> u64 {
     }
 }
 
+#[dista::task]
+fn held(gate: Gate) {
+    gate.pass();
+}
+
 fn part(salt: u64, index: u64) -> Vec<u8> {
     mix(salt, index).to_le_bytes().repeat(PART_BYTES / 8)
 }
@@ -72,15 +79,15 @@ fn gather(parts: Vec<Vec<u8>>) -> Vec<u8> {
 #[derive(Serialize, Deserialize)]
 struct Chain {
     digest: u64,
-    ballast: Vec<u8>,
+    padding: Vec<u8>,
 }
 
 #[dista::actor]
 impl Chain {
-    fn new(ballast: usize) -> Self {
+    fn new(padding: usize) -> Self {
         Self {
             digest: 0,
-            ballast: vec![0; ballast],
+            padding: vec![0; padding],
         }
     }
 
@@ -109,8 +116,9 @@ struct Job {
 impl Job {
     fn new(client: &Client, mut rng: Rng) -> Self {
         let client = client.with_retries(RETRIES);
-        let (every, ballast) = ([0, 3, 20][rng.usize(..3)], [0, PART_BYTES][rng.usize(..2)]);
-        let chain = ChainHandle::new(&client.with_checkpoint_every(every), ballast);
+        let every = [0, 3, 20][rng.usize(..3)];
+        let padding = [0, PART_BYTES][rng.usize(..2)];
+        let chain = ChainHandle::new(&client.with_checkpoint_every(every), padding);
         Self {
             client,
             rng,
@@ -176,7 +184,7 @@ impl Job {
     }
 
     /// Runs rounds until `faults` returns, and one more. Then nothing may be left.
-    fn endure(mut self, cluster: &Cluster, faults: impl FnOnce() + Send) -> Counts {
+    fn run_during(mut self, cluster: &Cluster, faults: impl FnOnce() + Send) -> Counts {
         self.round();
         thread::scope(|scope| {
             let faults = scope.spawn(faults);
@@ -214,20 +222,74 @@ enum Fault {
     Drain,
 }
 
+/// Which worker a fault hits.
+#[derive(Clone, Copy)]
+enum Target {
+    Any,
+    /// One that is held in the middle of a task.
+    Busy,
+    ActorHost,
+}
+
 /// The workers of a run, and what has been done to them.
-struct Saboteur<'a> {
+struct Injector<'a> {
     cluster: &'a Cluster,
+    client: Client,
     rng: Rng,
     serving: Vec<Process>,
     frozen: Vec<Process>,
     draining: Vec<Process>,
-    fired: Counts,
+    /// The tasks that have kept workers busy. Each must still succeed.
+    held_tasks: Vec<ObjectRef<()>>,
+    injected: Counts,
 }
 
-impl Saboteur<'_> {
-    fn strike(&mut self, fault: Fault) {
+impl Injector<'_> {
+    fn inject(&mut self, fault: Fault, target: Target) {
         thread::sleep(Duration::from_millis(self.rng.u64(..150)));
-        let position = self.rng.usize(..self.serving.len());
+        match target {
+            Target::Any => {
+                let position = self.rng.usize(..self.serving.len());
+                self.inject_at(fault, position);
+            }
+            Target::Busy => {
+                let (position, gate) = self.occupy_worker();
+                self.inject_at(fault, position);
+                gate.open();
+            }
+            Target::ActorHost => self.inject_at(fault, self.await_actor_host()),
+        }
+    }
+
+    fn position_of(&self, pid: u64) -> Option<usize> {
+        let has_pid = |worker: &Process| u64::from(worker.pid()) == pid;
+        self.serving.iter().position(has_pid)
+    }
+
+    /// Returns a serving worker, and the gate at which it runs a task.
+    fn occupy_worker(&mut self) -> (usize, Gate) {
+        eventually("a serving worker is busy", || {
+            let name = format!("held-{}", self.held_tasks.len());
+            let gate = self.cluster.scratch.gate(&name);
+            self.held_tasks.push(held::remote(&self.client, &gate));
+            let Some(position) = self.position_of(gate.await_arrival(1).into()) else {
+                // The task went to a worker that had yet to notice its SIGTERM.
+                gate.open();
+                return None;
+            };
+            Some((position, gate))
+        })
+    }
+
+    fn await_actor_host(&self) -> usize {
+        eventually("a serving worker hosts the actor", || {
+            let workers = self.cluster.stats().workers;
+            let mut hosts = workers.iter().filter(|worker| worker.actor != 0);
+            hosts.find_map(|host| self.position_of(host.pid))
+        })
+    }
+
+    fn inject_at(&mut self, fault: Fault, position: usize) {
         let victim = self.serving.swap_remove(position);
         eventually("it has joined", || self.cluster.listing(victim.pid()));
         let name = match fault {
@@ -253,15 +315,15 @@ impl Saboteur<'_> {
                 "drains"
             }
         };
-        *self.fired.entry(name).or_default() += 1;
+        *self.injected.entry(name).or_default() += 1;
         if fault != Fault::Pause {
-            self.serving.push(Process::spawn(
-                self.cluster.aim(&mut Cluster::role("worker")),
-            ));
+            let replacement = Process::spawn(self.cluster.aim(&mut Cluster::role("worker")));
+            self.serving.push(replacement);
         }
     }
 
-    fn relent(&mut self) {
+    /// Ends every fault, and waits until the cluster is whole again.
+    fn heal(&mut self) {
         for worker in self.frozen.drain(..) {
             until("it is given up", || {
                 self.cluster.listing(worker.pid()).is_none()
@@ -269,21 +331,32 @@ impl Saboteur<'_> {
             worker.thaw();
             self.serving.push(worker);
         }
-        self.draining.iter_mut().for_each(Process::await_drained);
+        for worker in &mut self.draining {
+            worker.await_drained();
+        }
         for worker in &self.serving {
             until("all have joined", || {
                 self.cluster.listing(worker.pid()).is_some()
             });
         }
+        for task in self.held_tasks.drain(..) {
+            assert_eq!(self.client.get_timeout(&task, PATIENCE), Ok(()));
+        }
     }
 }
 
+/// Whether a run only drains and pauses its workers. Two seeds in a row never both do.
+fn is_graceful(seed: u64) -> bool {
+    seed.is_multiple_of(4)
+}
+
 fn run(seed: u64) -> Counts {
-    let (mut rng, checkpoints) = (Rng::with_seed(seed), Scratch::new());
-    // A gentle run must lose and repeat nothing, so nobody may be taken for dead in it.
-    let is_gentle = rng.u8(..4) == 0;
+    let mut rng = Rng::with_seed(seed);
+    let checkpoints = Scratch::new();
+    // A graceful run must lose and repeat nothing, so nobody may be taken for dead in it.
+    let is_graceful = is_graceful(seed);
     let cluster = Cluster::watched(&[
-        if is_gentle {
+        if is_graceful {
             ("DISTA_KEEPALIVE_SECONDS", "60")
         } else {
             SHORT_KEEPALIVE
@@ -295,7 +368,7 @@ fn run(seed: u64) -> Counts {
             ["", checkpoints.path().to_str().unwrap()][rng.usize(..2)],
         ),
     ]);
-    let menu = [
+    let kinds = [
         Fault::Drain,
         Fault::Pause,
         Fault::Drain,
@@ -303,34 +376,54 @@ fn run(seed: u64) -> Counts {
         Fault::Kill,
         Fault::Freeze,
     ];
-    let menu = if is_gentle { &menu[..3] } else { &menu[1..] };
-    let faults: Vec<_> = (0..rng.usize(3..=7))
-        .map(|_| menu[rng.usize(..menu.len())])
+    let kinds = if is_graceful {
+        &kinds[..3]
+    } else {
+        &kinds[1..]
+    };
+    let targets = [Target::Any, Target::Any, Target::Busy, Target::ActorHost];
+    let mut faults: Vec<_> = (0..rng.usize(3..=7))
+        .map(|_| (*rng.choice(kinds).unwrap(), rng.choice(targets).unwrap()))
         .collect();
+    if !is_graceful {
+        // These two force a retry and a restart, however the rest interleave.
+        faults.extend([
+            (Fault::Kill, Target::Busy),
+            (Fault::Kill, Target::ActorHost),
+        ]);
+        rng.shuffle(&mut faults);
+    }
 
-    let (rt, serving) = (cluster.driver(), cluster.workers::<WORKERS>().into());
+    let rt = cluster.driver();
+    let serving = cluster.workers::<WORKERS>().into();
     let job = Job::new(&rt, rng.fork());
-    let (frozen, draining, fired) = Default::default();
-    let mut saboteur = Saboteur {
+    let mut injector = Injector {
         cluster: &cluster,
+        client: rt.with_retries(RETRIES),
         rng,
         serving,
-        frozen,
-        draining,
-        fired,
+        frozen: Vec::new(),
+        draining: Vec::new(),
+        held_tasks: Vec::new(),
+        injected: Counts::new(),
     };
-    let mut counts = job.endure(&cluster, || {
-        faults.iter().for_each(|&fault| saboteur.strike(fault));
-        saboteur.relent();
+    let mut counts = job.run_during(&cluster, || {
+        for (fault, target) in faults {
+            injector.inject(fault, target);
+        }
+        injector.heal();
     });
-    if is_gentle {
-        let harm = ["lost", "tasks_retried_total", "actor_restarts_total"].map(|name| counts[name]);
-        assert_eq!((harm, cluster.stats().tasks_failed), ([0; 3], 0));
+    let recoveries = RECOVERIES.map(|series| counts[series]);
+    if is_graceful {
+        assert_eq!(recoveries, [0, 0]);
+        assert_eq!((counts["lost"], cluster.stats().tasks_failed), (0, 0));
+    } else {
+        assert!(!recoveries.contains(&0), "{counts:?}");
     }
     until("no checkpoint is left", || {
         files_in(checkpoints.path()).is_empty()
     });
-    counts.append(&mut saboteur.fired);
+    counts.append(&mut injector.injected);
     counts
 }
 
@@ -342,8 +435,11 @@ fn a_job_gives_the_right_values_under_random_faults() {
             .map(|text| text.parse::<u64>().expect(name))
     };
     let first = number("DISTA_CHAOS_SEED").unwrap_or_else(|| fastrand::u32(..).into());
-    let seeds = Mutex::new(first..first + number("DISTA_CHAOS_RUNS").unwrap_or(8));
-    let (total, has_failed) = (Mutex::new(Counts::new()), AtomicBool::new(false));
+    let seeds = first..first + number("DISTA_CHAOS_RUNS").unwrap_or(8);
+    let runs_with_kills = seeds.clone().filter(|&seed| !is_graceful(seed)).count() as u64;
+    let seeds = Mutex::new(seeds);
+    let total = Mutex::new(Counts::new());
+    let has_failed = AtomicBool::new(false);
     let next_seed = || {
         seeds
             .lock()
@@ -360,13 +456,21 @@ fn a_job_gives_the_right_values_under_random_faults() {
             };
             println!("seed {seed}: {counts:?}");
             let mut total = total.lock().unwrap();
-            counts
-                .into_iter()
-                .for_each(|(name, count)| *total.entry(name).or_default() += count);
+            for (name, count) in counts {
+                *total.entry(name).or_default() += count;
+            }
         }
     };
-    thread::scope(|scope| (0..RUNS_AT_ONCE).for_each(|_| drop(scope.spawn(runner))));
-    println!("in all: {:?}", total.lock().unwrap());
+    thread::scope(|scope| {
+        for _ in 0..RUNS_AT_ONCE {
+            scope.spawn(runner);
+        }
+    });
+    let total = total.into_inner().unwrap();
+    println!("in all: {total:?}");
+    for series in RECOVERIES {
+        assert!(total[series] >= runs_with_kills, "too few of {series}");
+    }
 }
 
 #[test]
@@ -399,7 +503,7 @@ fn a_job_gives_the_right_values_across_a_partition() {
     let mut job = Job::new(&rt, Rng::new());
     job.round();
     let _near = [(); 2].map(|()| cluster.worker_with(&[("DISTA_HEAD", &head)]));
-    let counts = job.endure(&cluster, || {
+    let counts = job.run_during(&cluster, || {
         for cuts in 1..=2 {
             ip("link set near down");
             let has_noticed = |worker: &Process| worker.stderr().matches("silent").count() >= cuts;
