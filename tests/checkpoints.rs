@@ -263,7 +263,7 @@ fn a_checkpoint_that_cannot_be_written_is_reported_and_the_actor_goes_on() {
     assert_eq!(bench.entries(), Ok((0..5).collect()));
 
     let mut driver = this_binary("a_driver_that_checkpoints_every_call");
-    let mut driver = Process::spawn(bench.cluster.aim(&mut driver).env("TEST_DRIVER", "1"));
+    let mut driver = Process::spawn(bench.cluster.aim(&mut driver));
     assert!(driver.await_exit().success());
     assert!(driver.stderr().contains("Journal failed: cannot write"));
 
@@ -271,13 +271,13 @@ fn a_checkpoint_that_cannot_be_written_is_reported_and_the_actor_goes_on() {
     assert_eq!(bench.checkpoint(), Ok(6));
 }
 
-#[test]
-#[ignore = "another test runs this as a driver"]
+common::programs![a_driver_that_checkpoints_every_call];
+
 fn a_driver_that_checkpoints_every_call() {
-    if std::env::var_os("TEST_DRIVER").is_some() {
-        let rt = Runtime::start().unwrap();
-        let journal = JournalHandle::new(&rt.with_checkpoint_every(1));
-        (0..2).for_each(|_| drop(rt.get(&journal.entries(&rt)).unwrap()));
+    let rt = Runtime::start().unwrap();
+    let journal = JournalHandle::new(&rt.with_checkpoint_every(1));
+    for _ in 0..2 {
+        rt.get(&journal.entries(&rt)).unwrap();
     }
 }
 

@@ -26,13 +26,11 @@ fn large() -> Vec<u8> {
     vec![7; 1 << 20]
 }
 
+common::programs![main_of_program];
+
 /// A user's program, in the role that its environment gives it.
-#[test]
-#[ignore = "other tests run this as a program"]
 fn main_of_program() {
-    let Ok(settings) = std::env::var("TEST_PROGRAM") else {
-        return;
-    };
+    let settings = std::env::var("TEST_PROGRAM").unwrap();
     let builder = match &*settings {
         "builder" => Runtime::builder().worker_slots(3).max_queued(0),
         "token file" => Runtime::builder().token_file("/dev/null"),

@@ -382,7 +382,10 @@ fn as_init(role: &str) -> Command {
         .args(["--pid", "--fork", "--kill-child"])
         .arg(role.get_program())
         .args(role.get_args());
-    command.envs(role.get_envs().map(|(name, value)| (name, value.unwrap())));
+    command.envs(
+        role.get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
     command
 }
 

@@ -363,17 +363,15 @@ fn spawn_driver(cluster: &Cluster, name: &str) -> Process {
     Process::spawn(cluster.aim(&mut this_binary(name)).env("TEST_GATE", gate))
 }
 
-fn as_driver() -> Option<(Runtime, Gate)> {
-    let gate = serde_json::from_str(&env::var("TEST_GATE").ok()?).unwrap();
-    Some((Runtime::start().unwrap(), gate))
+fn as_driver() -> (Runtime, Gate) {
+    let gate = serde_json::from_str(&env::var("TEST_GATE").unwrap()).unwrap();
+    (Runtime::start().unwrap(), gate)
 }
 
-#[test]
-#[ignore = "other tests run this as a driver"]
+common::programs![a_patient_driver];
+
 fn a_patient_driver() {
-    let Some((rt, gate)) = as_driver() else {
-        return;
-    };
+    let (rt, gate) = as_driver();
     rt.get(&pid_after::remote(&rt.with_retries(0), gate))
         .unwrap();
 }
@@ -402,13 +400,11 @@ fn join(a: Vec<u8>, b: Vec<u8>) -> usize {
     a.len() + b.len()
 }
 
+common::programs![a_busy_driver];
+
 /// Stops with an actor, stored results, and running, ready and waiting tasks.
-#[test]
-#[ignore = "other tests run this as a driver"]
 fn a_busy_driver() {
-    let Some((rt, gate)) = as_driver() else {
-        return;
-    };
+    let (rt, gate) = as_driver();
     let (stored, own) = (large::remote(&rt, 1), rt.put(&vec![2u8; LARGE]));
     assert_eq!(rt.get(&HoardHandle::new(&rt, &stored).size(&rt)), Ok(LARGE));
     let blockers: Vec<_> = (0..10).map(|_| until_cancelled::remote(&rt)).collect();

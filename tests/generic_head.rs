@@ -52,16 +52,11 @@ fn two_programs_run_at_once_and_each_only_on_its_own_workers() {
 
 const UNREAD_RESULTS: u64 = 2000;
 
-#[test]
-#[ignore = "another test runs this as a driver"]
+common::programs![greedy_driver];
+
 fn greedy_driver() {
-    let Ok(gate) = std::env::var("GATE") else {
-        return;
-    };
-    let (rt, gate) = (
-        Runtime::start().unwrap(),
-        serde_json::from_str::<Gate>(&gate).unwrap(),
-    );
+    let gate: Gate = serde_json::from_str(&std::env::var("GATE").unwrap()).unwrap();
+    let rt = Runtime::start().unwrap();
     let results = (0..UNREAD_RESULTS).map(|_| largest_inline_result::remote(&rt, &gate));
     println!(
         "read {}",

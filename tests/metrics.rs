@@ -262,17 +262,12 @@ fn a_taken_port_is_only_a_warning() {
     }
 }
 
-#[test]
-#[ignore = "another test runs this as a driver"]
+common::programs![local_driver];
+
 fn local_driver() {
-    if let Ok(gate) = std::env::var("GATE") {
-        let rt = Runtime::builder().workers(2).start().unwrap();
-        rt.get(&held::remote(
-            &rt,
-            serde_json::from_str::<Gate>(&gate).unwrap(),
-        ))
-        .unwrap();
-    }
+    let gate: Gate = serde_json::from_str(&std::env::var("GATE").unwrap()).unwrap();
+    let rt = Runtime::builder().workers(2).start().unwrap();
+    rt.get(&held::remote(&rt, gate)).unwrap();
 }
 
 #[test]

@@ -178,12 +178,9 @@ fn a_store_that_fills_up_spills_and_a_full_disk_fails_only_that_call() {
     });
 }
 
-#[test]
-#[ignore = "another test runs this as a program"]
+common::programs![gather_with_few_descriptors];
+
 fn gather_with_few_descriptors() {
-    if std::env::var_os("FEW_DESCRIPTORS").is_none() {
-        return;
-    }
     setrlimit(Resource::RLIMIT_NOFILE, 256, 256).unwrap();
     // About half of them spill.
     let rt = Runtime::builder()
@@ -208,8 +205,7 @@ fn gather_with_few_descriptors() {
 
 #[test]
 fn thousands_of_results_need_few_descriptors_and_mappings() {
-    let mut driver =
-        Process::spawn(this_binary("gather_with_few_descriptors").env("FEW_DESCRIPTORS", "1"));
+    let mut driver = Process::spawn(&mut this_binary("gather_with_few_descriptors"));
     assert!(driver.await_exit().success());
     assert_eq!(driver.await_line("gathered "), "5000");
 }
@@ -372,13 +368,10 @@ fn a_released_part_is_freed_although_its_siblings_live() {
     }
 }
 
-#[test]
-#[ignore = "other tests run this as a driver"]
+common::programs![keep_a_batch];
+
 fn keep_a_batch() {
-    let Some(folder) = std::env::var_os("READER_GATE") else {
-        return;
-    };
-    let gate: Gate = serde_json::from_slice(folder.as_encoded_bytes()).unwrap();
+    let gate: Gate = serde_json::from_str(&std::env::var("READER_GATE").unwrap()).unwrap();
     let rt = Runtime::start().unwrap();
     let result = filled::remote(&rt, 8 * MIB, 1);
     let batch = rt.get(&result).unwrap();

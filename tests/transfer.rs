@@ -374,12 +374,10 @@ fn inline_after(_start: (), byte: u8) -> Vec<u8> {
     vec![byte; INLINE_LEN]
 }
 
-#[test]
-#[ignore = "another test runs this as a driver"]
+common::programs![ask_for_many_results];
+
 fn ask_for_many_results() {
-    let Ok(gate) = std::env::var("FLOOD_GATE") else {
-        return;
-    };
+    let gate = std::env::var("FLOOD_GATE").unwrap();
     let rt = Runtime::start().unwrap();
     let start = held::remote(&rt, serde_json::from_str::<Gate>(&gate).unwrap());
     let results: Vec<_> = (0..FLOOD)

@@ -5,16 +5,14 @@ use std::process::Command;
 
 use dista::{Admin, Builder, Runtime, Stats};
 
-use super::{Process, Scratch, this_binary, until};
+use super::{Process, Scratch, programs, this_binary, until};
 
-/// What the processes of a test's cluster run.
-#[test]
-#[ignore = "other tests run this as a head or a worker"]
-fn role() {
-    if std::env::var_os("DISTA_ROLE").is_some() {
-        eprintln!("{}", Runtime::start().unwrap_err());
-        std::process::exit(1);
-    }
+programs![head_or_worker];
+
+/// What the processes of a test's cluster run. `start` returns only if it cannot serve.
+fn head_or_worker() {
+    eprintln!("{}", Runtime::start().unwrap_err());
+    std::process::exit(1);
 }
 
 pub struct Cluster {
@@ -65,7 +63,7 @@ impl Cluster {
 
     /// This binary in a role.
     pub fn role(role: &str) -> Command {
-        let mut command = this_binary("common::cluster::role");
+        let mut command = this_binary("head_or_worker");
         command.env("DISTA_ROLE", role);
         command
     }

@@ -7,6 +7,7 @@ mod gate;
 mod memory;
 mod network;
 mod process;
+mod program;
 pub mod samples;
 mod watch;
 
@@ -18,7 +19,9 @@ pub use self::cluster::Cluster;
 pub use self::gate::{Gate, Scratch, Tally};
 pub use self::memory::{MIB, is_filled_with, occupied_bytes, private_bytes};
 pub use self::network::{NEAR_IP, ip, isolate, on_far_host};
-pub use self::process::{Process, is_alive, send_signal, this_binary};
+pub use self::process::{Process, is_alive, send_signal};
+pub(crate) use self::program::programs;
+pub use self::program::{PROGRAMS, this_binary};
 pub use self::watch::{SHORT_KEEPALIVE, files_in};
 
 /// How long anything may take on a loaded machine. Only a failing test waits this long.

@@ -9,19 +9,6 @@ use tempfile::NamedTempFile;
 
 use super::eventually;
 
-/// A command that runs one test of this binary, as a program.
-pub fn this_binary(test: &str) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([
-        test,
-        "--exact",
-        "--include-ignored",
-        "--nocapture",
-        "--quiet",
-    ]);
-    command
-}
-
 /// Returns whether the process was there.
 pub fn send_signal(pid: u32, signal: Signal) -> bool {
     kill(Pid::from_raw(pid as i32), signal).is_ok()
