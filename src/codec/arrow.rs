@@ -61,11 +61,13 @@ pub(super) fn write(batch: &RecordBatch, sink: &mut Sink<'_>) -> Result<(), Faul
 
     let buffers = to_ipc(batch).map_err(Fault::new)?;
     sink.scalar(&buffers.iter().map(Buffer::len).sum::<usize>());
-    let padding = (sink.len() + 1).next_multiple_of(ALIGNMENT) - (sink.len() + 1);
+    // The padding's own length takes one byte.
+    let unpadded = sink.len() + 1;
+    let padding = unpadded.next_multiple_of(ALIGNMENT) - unpadded;
     sink.scalar(&[0u8; ALIGNMENT][..padding]);
-    buffers
-        .into_iter()
-        .for_each(|buffer| sink.adopt(Piece(buffer)));
+    for buffer in buffers {
+        sink.adopt(Piece(buffer));
+    }
     Ok(())
 }
 
@@ -102,12 +104,8 @@ impl Serialize for Field {
         impl Serialize for Ipc<'_> {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 let buffers = to_ipc(self.0).map_err(serde::ser::Error::custom)?;
-                buffers
-                    .iter()
-                    .map(Buffer::as_slice)
-                    .collect::<Vec<_>>()
-                    .concat()
-                    .serialize(serializer)
+                let pieces: Vec<_> = buffers.iter().map(Buffer::as_slice).collect();
+                pieces.concat().serialize(serializer)
             }
         }
 
@@ -172,9 +170,7 @@ pub mod batches {
 
     /// Called by serde.
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<RecordBatch>, D::Error> {
-        Ok(Vec::<Field>::deserialize(from)?
-            .into_iter()
-            .map(|field| field.0)
-            .collect())
+        let fields = Vec::<Field>::deserialize(from)?;
+        Ok(fields.into_iter().map(|field| field.0).collect())
     }
 }

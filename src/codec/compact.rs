@@ -38,7 +38,7 @@ fn column(array: &ArrayRef) -> Result<ArrayRef> {
         _ if !may_share(array) => Ok(Arc::clone(array)),
         DataType::Struct(_) | DataType::FixedSizeList(..) => children(array),
         other if array.is_empty() => Ok(new_empty_array(other)),
-        // Taking its rows out would cost memory for each, however few the runs.
+        // `pick` would use memory for each row of a run array, however few its runs are.
         _ if has_all_its_runs(array) => children(array),
         // A sliced list still has all of its parent's elements, until its rows are taken out.
         _ => children(&pick(array, 0..array.len())?),
@@ -64,21 +64,22 @@ fn views<T: ByteViewType>(array: &GenericByteViewArray<T>) -> ArrayRef {
 }
 
 fn dictionary(array: &dyn AnyDictionaryArray) -> Result<ArrayRef> {
-    match has_at_most(array.values(), KEPT_DICTIONARY_BYTES) {
-        true => children(array),
-        false => children(&garbage_collect_any_dictionary(array)?),
+    if has_at_most(array.values(), KEPT_DICTIONARY_BYTES) {
+        children(array)
+    } else {
+        children(&garbage_collect_any_dictionary(array)?)
     }
 }
 
-/// Goes by lengths, because the capacity of a mapped buffer is that of its whole batch.
+/// Whether `array` fits in `bytes`. It counts the buffers' lengths, because a mapped buffer has the
+/// capacity of its whole batch.
 fn has_at_most(array: &dyn Array, bytes: usize) -> bool {
-    let (mut unseen, mut total) = (vec![array.to_data()], 0);
+    let mut unseen = vec![array.to_data()];
+    let mut total = 0;
     while let Some(data) = unseen.pop() {
-        total += data
-            .buffers()
-            .iter()
-            .map(|buffer| buffer.len())
-            .sum::<usize>();
+        for buffer in data.buffers() {
+            total += buffer.len();
+        }
         unseen.extend_from_slice(data.child_data());
     }
     total <= bytes
@@ -94,10 +95,8 @@ fn list_views<O: OffsetSizeTrait>(array: &GenericListViewArray<O>) -> Result<Arr
         .iter()
         .zip(&sizes)
         .map(|(start, size)| (start.as_usize(), size.as_usize()));
-    let values = column(&pick(
-        &values,
-        rows.flat_map(|(start, size)| start..start + size),
-    )?)?;
+    let elements = rows.flat_map(|(start, size)| start..start + size);
+    let values = column(&pick(&values, elements)?)?;
     let starts = sizes.iter().scan(O::zero(), |end, &size| {
         Some(std::mem::replace(end, *end + size))
     });
@@ -111,32 +110,25 @@ fn list_views<O: OffsetSizeTrait>(array: &GenericListViewArray<O>) -> Result<Arr
 }
 
 fn pick(array: &dyn Array, rows: impl Iterator<Item = usize>) -> Result<ArrayRef> {
-    take(
-        array,
-        &UInt64Array::from(rows.map(|row| row as u64).collect::<Vec<_>>()),
-        None,
-    )
+    let rows: Vec<_> = rows.map(|row| row as u64).collect();
+    take(array, &UInt64Array::from(rows), None)
 }
 
 fn children(array: &dyn Array) -> Result<ArrayRef> {
     let data = array.to_data();
-    if !data
-        .child_data()
+    let children = data.child_data();
+    if !children
         .iter()
         .any(|child| may_share(&make_array(child.clone())))
     {
         return Ok(make_array(data));
     }
-    let compacted = data
-        .child_data()
-        .iter()
-        .map(|child| column(&make_array(child.clone())));
-    let compacted = compacted
-        .map(|child| Ok(child?.to_data()))
-        .collect::<Result<_>>()?;
-    Ok(make_array(
-        data.into_builder().child_data(compacted).build()?,
-    ))
+    let mut compacted = Vec::with_capacity(children.len());
+    for child in children {
+        compacted.push(column(&make_array(child.clone()))?.to_data());
+    }
+    let data = data.into_builder().child_data(compacted).build()?;
+    Ok(make_array(data))
 }
 
 /// Whether anything inside is of a type that IPC does not cut down to a slice.

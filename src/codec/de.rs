@@ -51,11 +51,8 @@ impl<'de> Reader<'_, 'de> {
             is_fixed,
         };
         let value = visit(&mut elements)?;
-        if elements.left == 0 {
-            Ok(value)
-        } else {
-            Err(other_fields())
-        }
+        (elements.left == 0).ok_or_else(other_fields)?;
+        Ok(value)
     }
 }
 
@@ -76,9 +73,10 @@ macro_rules! integers {
     ($($method:ident: $visit:ident($type:ty)),*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-            visitor.$visit(match self.in_raw_sequence {
-                true => <$type>::from_le_bytes(self.source.array()?),
-                false => self.source.scalar()?,
+            visitor.$visit(if self.in_raw_sequence {
+                <$type>::from_le_bytes(self.source.array()?)
+            } else {
+                self.source.scalar()?
             })
         }
     )*};
@@ -121,7 +119,8 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
 
     #[inline]
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        let (text, mut bytes): (&str, _) = (self.source.scalar()?, Vec::new());
+        let text: &str = self.source.scalar()?;
+        let mut bytes = Vec::new();
         pages::reserve(&mut bytes, text.len());
         bytes.extend_from_slice(text.as_bytes());
         // SAFETY: these are the bytes of a `str`.
@@ -200,12 +199,9 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
     {
         let len = self.source.scalar()?;
         let value = self.elements(len, true, |elements| visitor.visit_seq(elements))?;
-        let agrees = FieldNames::from_bytes(self.source.array()?).are_among(len, fields);
-        if agrees {
-            Ok(value)
-        } else {
-            Err(other_fields())
-        }
+        let written = FieldNames::from_bytes(self.source.array()?);
+        written.are_among(len, fields).ok_or_else(other_fields)?;
+        Ok(value)
     }
 
     fn deserialize_enum<V>(self, _: &str, known: Names, visitor: V) -> Result<V::Value, Fault>
@@ -286,10 +282,8 @@ impl<'r, 's, 'de> de::EnumAccess<'de> for Variant<'r, 's, 'de> {
     where
         S: DeserializeSeed<'de>,
     {
-        Ok((
-            seed.deserialize(BorrowedStrDeserializer::new(self.name))?,
-            self.reader,
-        ))
+        let variant = seed.deserialize(BorrowedStrDeserializer::new(self.name))?;
+        Ok((variant, self.reader))
     }
 }
 

@@ -65,10 +65,8 @@ impl StackMark {
 
     #[inline]
     pub(super) fn check(self) -> Result<(), Fault> {
-        match self.0.abs_diff(Self::here().0) {
-            ..MAX_STACK_BYTES => Ok(()),
-            _ => Err(Fault::new(TOO_DEEP)),
-        }
+        let used = self.0.abs_diff(Self::here().0);
+        (used < MAX_STACK_BYTES).ok_or_else(|| Fault::new(TOO_DEEP))
     }
 }
 
@@ -78,34 +76,24 @@ impl StackMark {
 pub(super) struct FieldNames(u32);
 
 impl FieldNames {
+    /// Adds `name`. The digest is the xor of its names' hashes, so their order does not count.
     #[inline]
     pub(super) fn and(self, name: &str) -> Self {
-        let mix = |digest: u32, byte: u8| (digest ^ u32::from(byte)).wrapping_mul(0x9e37_79b1);
-        Self(
-            self.0
-                ^ name
-                    .bytes()
-                    .fold(1, |digest, byte| mix(digest, byte).rotate_left(15)),
-        )
+        Self(self.0 ^ hash(name))
     }
 
     /// Whether these `count` names are all among `known`, which also lists any aliases.
     #[inline]
     pub(super) fn are_among(self, count: usize, known: &[&str]) -> bool {
-        if known.len() <= count {
-            return self
-                == known
-                    .iter()
-                    .fold(Self::default(), |names, name| names.and(name));
+        if known.len() > count {
+            return is_xor_of_some(self.0, known);
         }
-        // A digest is the xor of its names' digests, so elimination finds whether some of the
-        // known names give this one.
-        let reduce = |basis: &[u32], digest| basis.iter().fold(digest, |d: u32, b| d.min(d ^ b));
-        let mut basis = Vec::with_capacity(known.len());
+        // There is no alias, so every known name must have been written.
+        let mut all = Self::default();
         for name in known {
-            basis.push(reduce(&basis, Self::default().and(name).0));
+            all = all.and(name);
         }
-        reduce(&basis, self.0) == 0
+        self == all
     }
 
     pub(super) fn to_bytes(self) -> [u8; 4] {
@@ -115,4 +103,35 @@ impl FieldNames {
     pub(super) fn from_bytes(bytes: [u8; 4]) -> Self {
         Self(u32::from_le_bytes(bytes))
     }
+}
+
+#[inline]
+fn hash(name: &str) -> u32 {
+    let mut hash = 1u32;
+    for byte in name.bytes() {
+        hash ^= u32::from(byte);
+        hash = hash.wrapping_mul(0x9e37_79b1).rotate_left(15);
+    }
+    hash
+}
+
+/// Whether the hashes of some of `names` xor to `digest`.
+///
+/// Trying every subset would take exponential time. This is Gaussian elimination instead, with each
+/// hash as a vector of bits: `digest` is such an xor exactly if the hashes reduce it to zero.
+fn is_xor_of_some(digest: u32, names: &[&str]) -> bool {
+    let mut basis = Vec::with_capacity(names.len());
+    for name in names {
+        basis.push(reduce(hash(name), &basis));
+    }
+    reduce(digest, &basis) == 0
+}
+
+/// Clears the highest bit of each vector of `basis` from `bits`, by xor with that vector.
+fn reduce(mut bits: u32, basis: &[u32]) -> u32 {
+    for vector in basis {
+        // The xor is the smaller one exactly if `bits` has the vector's highest bit.
+        bits = bits.min(bits ^ vector);
+    }
+    bits
 }

@@ -1,4 +1,4 @@
-//! Finds what JSON would lose without a word, or overflow the stack on, before it is written.
+//! Refuses a value that JSON would silently change, or that is nested too deeply to write.
 
 use serde::ser::{self, Serialize};
 
@@ -28,10 +28,10 @@ impl Checker {
     }
 
     fn null(self) -> Checked {
-        match self.is_in_some {
-            true => Err(Fault::new("JSON cannot tell `Some` of nothing from `None`")),
-            false => Ok(()),
+        if self.is_in_some {
+            return Err(Fault::new("JSON cannot tell `Some` of nothing from `None`"));
         }
+        Ok(())
     }
 }
 
@@ -84,7 +84,6 @@ impl ser::Serializer for Checker {
     fn serialize_f64(self, number: f64) -> Checked {
         number
             .is_finite()
-            .then_some(())
             .ok_or_else(|| Fault::new(format!("JSON has no {number}")))
     }
 

@@ -59,6 +59,9 @@ pub trait Codec: Sized {
 /// `RecordBatch`, or `Vec` and `Option` over those.
 ///
 /// The compiler infers `How`. It only keeps the implementations from overlapping.
+///
+/// The trait is sealed: its methods take types that other crates cannot name. To send a type of
+/// your own, derive serde's traits or implement [`Codec`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be sent between processes",
     label = "dista cannot encode this",
@@ -93,7 +96,7 @@ pub enum ByCodec {}
 impl<T: Serialize + DeserializeOwned + 'static> Data<BySerde> for T {
     #[inline]
     fn write<'a>(&'a self, sink: &mut Sink<'a>) -> Result<(), Fault> {
-        // A whole value outlives the sink, so its bytes can wait where they are.
+        // A top-level value outlives the sink, so the sink can borrow its bytes.
         if let Some(text) = (self as &dyn Any).downcast_ref::<String>() {
             sink.borrowed_text(text);
         } else if let Some(numbers) = numbers::in_vec(self) {
@@ -175,10 +178,10 @@ pub(crate) fn encode<'a, T>(
 pub(crate) fn decode<T: Data<How>, How>(mut source: Source<'_>) -> Result<T> {
     attempt::<T, _>("decode", || {
         let value = T::read(&mut source)?;
-        source
-            .is_finished()
-            .then_some(value)
-            .ok_or_else(|| Fault::shape("it left bytes unread"))
+        if !source.is_finished() {
+            return Err(Fault::shape("it left bytes unread"));
+        }
+        Ok(value)
     })
 }
 

@@ -67,7 +67,9 @@ pub(super) fn in_slice<T: 'static>(items: &[T]) -> Option<Numbers<'_>> {
     for_each_number!(N => {
         if TypeId::of::<T>() == TypeId::of::<N>() {
             // SAFETY: `T` is a number, so the slice is initialised bytes with no padding.
-            let bytes = unsafe { std::slice::from_raw_parts(items.as_ptr().cast(), size_of_val(items)) };
+            let bytes = unsafe {
+                std::slice::from_raw_parts(items.as_ptr().cast(), size_of_val(items))
+            };
             return Some(Numbers { len: items.len(), bytes });
         }
     });
@@ -91,7 +93,10 @@ pub(super) fn read_vec<'de, S: DeserializeSeed<'de>>(source: &mut Source<'_>) ->
     for_each_number!(N => {
         if typeid::of::<S>() == TypeId::of::<PhantomData<Vec<N>>>() {
             let mut ahead = Source::new(source.rest());
-            let header = Some(Header::unpack(ahead.scalar().ok()?)).filter(|header| header.is_raw)?;
+            let header = Header::unpack(ahead.scalar().ok()?);
+            if !header.is_raw {
+                return None;
+            }
             let bytes = ahead.take(header.len.checked_mul(size_of::<N>())?).ok()?;
             source.take(source.rest().len() - ahead.rest().len()).ok()?;
             let mut numbers = Vec::<N>::new();

@@ -12,7 +12,8 @@ const LARGE_BYTES: usize = 4 << 20;
 pub(super) fn reserve<T>(items: &mut Vec<T>, count: usize) {
     items.reserve(count);
     if count * size_of::<T>() >= LARGE_BYTES {
-        // Advice for only a part would split the mapping, and growing the vector would then copy it.
+        // The advice covers the whole vector. Advice for a part would split its mapping, and
+        // growing the vector would then copy it.
         let start = items.as_mut_ptr().cast::<u8>();
         let before = start.addr() % PAGE_BYTES;
         let len = before + items.capacity() * size_of::<T>();

@@ -83,15 +83,13 @@ impl<'w, 's, 'a> ser::Serializer for &'w mut Writer<'s, 'a> {
         false
     }
 
-    /// As a `Vec<u8>`, because some types write one and read the other.
+    /// Writes what a `Vec<u8>` would, because some types write bytes and read a `Vec<u8>`.
     fn serialize_bytes(self, bytes: &[u8]) -> Written {
-        self.sink.scalar(
-            &Header {
-                len: bytes.len(),
-                is_raw: true,
-            }
-            .pack(),
-        );
+        let header = Header {
+            len: bytes.len(),
+            is_raw: true,
+        };
+        self.sink.scalar(&header.pack());
         self.sink.copy(bytes);
         Ok(())
     }
@@ -193,9 +191,7 @@ impl Compound<'_, '_, '_> {
 
     #[inline]
     fn close(self) -> Written {
-        (self.missing == 0)
-            .then_some(())
-            .ok_or_else(|| Fault::shape("it misstates its length"))
+        (self.missing == 0).ok_or_else(|| Fault::shape("it misstates its length"))
     }
 }
 

@@ -24,13 +24,8 @@ pub(crate) struct Scratch(Vec<u8>);
 impl Scratch {
     #[inline]
     pub(crate) fn new() -> Self {
-        Self(
-            SPARE
-                .try_with(|spare| spare.borrow_mut().pop())
-                .ok()
-                .flatten()
-                .unwrap_or_default(),
-        )
+        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+        Self(spare.ok().flatten().unwrap_or_default())
     }
 }
 
@@ -118,12 +113,12 @@ impl<'a> Sink<'a> {
     }
 
     pub(super) fn adopt(&mut self, piece: impl AsRef<[u8]> + 'a) {
-        match piece.as_ref() {
-            bytes if bytes.len() < MIN_SPLICE_BYTES => self.copy(bytes),
-            bytes => {
-                self.spliced_bytes += bytes.len();
-                self.splices.push((self.copied.len(), Box::new(piece)));
-            }
+        let bytes = piece.as_ref();
+        if bytes.len() < MIN_SPLICE_BYTES {
+            self.copy(bytes);
+        } else {
+            self.spliced_bytes += bytes.len();
+            self.splices.push((self.copied.len(), Box::new(piece)));
         }
     }
 
@@ -149,19 +144,21 @@ impl<'a> Sink<'a> {
     pub(crate) fn pieces(&self) -> impl Iterator<Item = &[u8]> {
         let mut start = 0;
         let spliced = self.splices.iter().flat_map(move |(end, piece)| {
-            [
-                &self.copied[std::mem::replace(&mut start, *end)..*end],
-                (**piece).as_ref(),
-            ]
+            let before = &self.copied[start..*end];
+            start = *end;
+            [before, (**piece).as_ref()]
         });
-        spliced.chain([&self.copied[self.splices.last().map_or(0, |(end, _)| *end)..]])
+        let last_splice = self.splices.last().map_or_default(|(end, _)| *end);
+        spliced.chain([&self.copied[last_splice..]])
     }
 
     #[inline]
     pub(crate) fn append_to(&self, out: &mut Vec<u8>) {
-        match self.splices[..] {
-            [] => out.extend_from_slice(&self.copied),
-            _ => self.pieces().for_each(|piece| out.extend_from_slice(piece)),
+        if self.splices.is_empty() {
+            return out.extend_from_slice(&self.copied);
+        }
+        for piece in self.pieces() {
+            out.extend_from_slice(piece);
         }
     }
 

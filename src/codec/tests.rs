@@ -78,14 +78,16 @@ fn damaged(bytes: &[u8], random: &mut Rng) -> Vec<u8> {
     let noise: Vec<_> = repeat_with(|| random.u8(..)).take(9).collect();
     match random.u8(..3) {
         0 => bytes[start] ^= 1 << random.u8(..8),
-        1 => bytes[start..]
-            .iter_mut()
-            .zip(noise)
-            .for_each(|(byte, noise)| *byte = noise),
-        _ => bytes[start..]
-            .iter_mut()
-            .take(random.usize(1..9))
-            .for_each(|byte| *byte = 0xff),
+        1 => {
+            for (byte, noise) in bytes[start..].iter_mut().zip(noise) {
+                *byte = noise;
+            }
+        }
+        _ => {
+            for byte in bytes[start..].iter_mut().take(random.usize(1..9)) {
+                *byte = 0xff;
+            }
+        }
     }
     bytes
 }
