@@ -11,7 +11,7 @@ pub(super) struct Directory(PathBuf);
 
 impl Directory {
     pub(super) fn open(path: &str) -> Result<Self, String> {
-        // An environment file or a manifest leaves it as typed, and we would make a folder `~`.
+        // An environment file or a manifest does not expand `~`, so it would become a folder.
         if Path::new(path).starts_with("~") {
             return Err("only a shell expands `~`; give the whole path".into());
         }
@@ -34,11 +34,10 @@ impl Directory {
             .mode(0o700)
             .create(&self.0)?;
         // A new folder survives a power cut only once its parent is synced.
-        self.0
-            .ancestors()
-            .skip(1)
-            .take(missing)
-            .try_for_each(sync_folder)
+        for parent in self.0.ancestors().skip(1).take(missing) {
+            sync_folder(parent)?;
+        }
+        Ok(())
     }
 
     fn temporary(&self, name: &str) -> PathBuf {
@@ -61,7 +60,8 @@ impl Storage for Directory {
             .create_new(true)
             .mode(0o600)
             .open(&temporary)?;
-        (parts.iter().try_for_each(|part| file.write_all(part)))
+        let written = parts.iter().try_for_each(|part| file.write_all(part));
+        written
             .and_then(|()| file.sync_all())
             .and_then(|()| fs::rename(&temporary, self.0.join(name)))
             .inspect_err(|_| _ = remove(&temporary))?;
@@ -73,28 +73,25 @@ impl Storage for Directory {
     }
 
     fn delete(&self, name: &str) -> io::Result<()> {
-        // In this order, a writer cannot rename its file from under both removals.
+        // The temporary file goes first, so that a writer's rename cannot escape both removals.
         remove(&self.temporary(name)).and(remove(&self.0.join(name)))
     }
 }
 
 fn remove(file: &Path) -> io::Result<()> {
-    forgive(ErrorKind::NotFound, fs::remove_file(file))
+    ignoring(ErrorKind::NotFound, fs::remove_file(file))
 }
 
 /// Some network file systems cannot sync a folder, and leave that to their servers.
 fn sync_folder(folder: &Path) -> io::Result<()> {
-    forgive(ErrorKind::InvalidInput, File::open(folder)?.sync_all())
+    ignoring(ErrorKind::InvalidInput, File::open(folder)?.sync_all())
 }
 
-fn forgive(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| {
-        if error.kind() == kind {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+fn ignoring(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == kind => Ok(()),
+        result => result,
+    }
 }
 
 #[cfg(test)]

@@ -77,13 +77,17 @@ pub(super) fn unwrap(wanted: &Label, mut file: Vec<u8>) -> Result<Vec<u8>, Refus
     if unread.bytes(MAGIC.len() as u64)? != MAGIC {
         return Err(Refusal::NotACheckpoint);
     }
-    match unread.number()? {
-        VERSION => {}
-        other => return Err(Refusal::Version(other)),
+    let version = unread.number()?;
+    if version != VERSION {
+        return Err(Refusal::Version(version));
     }
-    let (actor, serial, calls) = (unread.number()?, unread.number()?, unread.number()?);
-    let (name_bytes, state_bytes) = (unread.number()?, unread.number()?);
-    let (type_name, state) = (unread.bytes(name_bytes)?, unread.bytes(state_bytes)?);
+    let actor = unread.number()?;
+    let serial = unread.number()?;
+    let calls = unread.number()?;
+    let name_bytes = unread.number()?;
+    let state_bytes = unread.number()?;
+    let type_name = unread.bytes(name_bytes)?;
+    let state = unread.bytes(state_bytes)?;
     let end = file.len() - unread.0.len();
     let checksum = unread.bytes(CHECKSUM_BYTES as u64)?;
     if !unread.0.is_empty() || Sha256::digest(&file[..end]).as_slice() != checksum {
@@ -116,9 +120,8 @@ impl<'a> Unread<'a> {
     }
 
     fn number(&mut self) -> Result<u64, Refusal> {
-        Ok(u64::from_le_bytes(
-            self.bytes(8)?.try_into().expect("eight bytes were taken"),
-        ))
+        let bytes = self.bytes(8)?.try_into().expect("eight bytes were taken");
+        Ok(u64::from_le_bytes(bytes))
     }
 }
 

@@ -41,9 +41,9 @@ impl Display for Label<'_> {
     }
 }
 
-/// Named files, whose contents mean nothing to it.
+/// A place that keeps files by name.
 trait Storage: Send + Sync {
-    /// What people would call the file.
+    /// The file's path or URI, for messages.
     fn locate(&self, name: &str) -> String;
 
     /// Stores all of `parts` as one file, or none of them.
@@ -119,17 +119,15 @@ fn file_name(actor: u64, serial: u64) -> String {
 
 fn storage(uri: &str) -> Result<Box<dyn Storage>, String> {
     let (scheme, rest) = uri.split_once(':').unwrap_or_default();
-    match (
-        scheme.to_ascii_lowercase().as_str(),
-        rest.strip_prefix("//"),
-    ) {
+    let scheme = scheme.to_ascii_lowercase();
+    match (scheme.as_str(), rest.strip_prefix("//")) {
         #[cfg(feature = "s3")]
         ("s3", Some(place)) => {
             let environment = |name: &str| std::env::var(name).ok();
             Ok(Box::new(s3::S3::open(
                 place,
                 &environment,
-                s3::Patience::USUAL,
+                s3::Timeouts::DEFAULT,
             )?))
         }
         #[cfg(not(feature = "s3"))]

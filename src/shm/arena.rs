@@ -51,22 +51,22 @@ struct Space {
     /// The bytes that are warm or in use.
     resident: u64,
     last_allocation: Instant,
-    has_janitor: bool,
+    /// Whether a thread is in `trim_when_idle`.
+    has_trimmer: bool,
 }
 
 fn unnamed_file(folder: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).mode(0o600);
-    options
-        .clone()
-        .custom_flags(O_TMPFILE)
-        .open(folder)
-        .or_else(|_| {
-            // NFS, for one, has no such files. There a kill at this moment leaves an empty one behind.
-            let path = folder.join(format!("dista-{}.store", Origin::random()));
-            let file = options.create_new(true).open(&path)?;
-            fs::remove_file(path).map(|()| file)
-        })
+    if let Ok(file) = options.clone().custom_flags(O_TMPFILE).open(folder) {
+        return Ok(file);
+    }
+    // Some file systems, such as NFS, have no unnamed files. A process that is killed between these
+    // two calls leaves an empty file behind.
+    let path = folder.join(format!("dista-{}.store", Origin::random()));
+    let file = options.create_new(true).open(&path)?;
+    fs::remove_file(path)?;
+    Ok(file)
 }
 
 impl Arena {
@@ -83,18 +83,18 @@ impl Arena {
                 (span, Some(MmapRaw::map_raw(&file)?))
             }
         };
-        let (mut cold, warm) = (Ranges::default(), Ranges::default());
+        let mut cold = Ranges::default();
+
         cold.insert(Range {
             start: 0,
             len: span,
         });
-        let last_allocation = Instant::now();
         let space = Space {
             cold,
-            warm,
+            warm: Ranges::default(),
             resident: 0,
-            last_allocation,
-            has_janitor: false,
+            last_allocation: Instant::now(),
+            has_trimmer: false,
         };
         Ok(Arc::new(Self {
             view: View::new(file, whole),
@@ -126,21 +126,21 @@ impl Arena {
         if len > self.budget {
             return Err(io::ErrorKind::StorageFull.into());
         }
-        // Warm ranges that do not fit make way, so the file never outgrows its values' peak.
+        // No warm range fits. Freeing as many warm bytes keeps the file within its peak of use.
         self.cool(len);
         let range = {
             let mut space = lock(&self.space);
-            let fits = space.resident + len <= self.budget;
-            let range = fits.then(|| space.cold.take(len)).flatten();
-            space.resident += range.map_or(0, |range| range.len);
-            range.ok_or(io::ErrorKind::StorageFull)?
+            (space.resident + len <= self.budget).ok_or(io::ErrorKind::StorageFull)?;
+            let range = space.cold.take(len).ok_or(io::ErrorKind::StorageFull)?;
+            space.resident += range.len;
+            range
         };
         // Writing through a mapping into a full folder would be SIGBUS. This is an error instead.
         let reserved =
             uninterrupted(|| posix_fallocate(&self.view.file, range.start as _, range.len as _));
         reserved.inspect_err(|_| self.give_back(range))?;
         if let Some(whole) = &self.view.whole {
-            // Only a saving: one call in place of a fault for each page.
+            // This only saves a fault for each page, so it may fail.
             let _ = whole.advise_range(Advice::PopulateWrite, range.start as usize, len as usize);
         }
         Ok(range)
@@ -157,7 +157,7 @@ impl Arena {
         }
     }
 
-    /// Slow, so it holds no lock meanwhile.
+    /// Frees the pages of `range`. That is slow, so no lock is held meanwhile.
     fn give_back(&self, range: Range) {
         let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         // A file system without holes keeps the blocks, and the range is still good for reuse.
@@ -178,9 +178,9 @@ impl Arena {
     fn release(self: &Arc<Self>, range: Range) {
         let mut space = lock(&self.space);
         space.warm.insert(range);
-        if !space.has_janitor {
+        if !space.has_trimmer {
             let arena = Arc::downgrade(self);
-            space.has_janitor = spawn("janitor", move || Self::trim_when_idle(&arena)).is_ok();
+            space.has_trimmer = spawn("janitor", move || Self::trim_when_idle(&arena)).is_ok();
         }
     }
 
@@ -192,8 +192,8 @@ impl Arena {
                 arena.trim();
             }
             let mut space = lock(&arena.space);
-            space.has_janitor = !space.warm.is_empty();
-            if !space.has_janitor {
+            space.has_trimmer = !space.warm.is_empty();
+            if !space.has_trimmer {
                 return;
             }
         }
@@ -210,10 +210,8 @@ impl Draft {
     /// The part that is not yet written, if it is in memory.
     fn unwritten(&mut self) -> Option<&mut [u8]> {
         let Extent { arena, range, len } = &self.extent;
-        let (start, len) = (
-            (range.start + self.written) as usize,
-            (len - self.written) as usize,
-        );
+        let start = (range.start + self.written) as usize;
+        let len = (len - self.written) as usize;
         let whole = arena.view.whole.as_ref()?;
         // SAFETY: the range lies in the writable mapping, has its pages, and is this draft's alone.
         Some(unsafe { std::slice::from_raw_parts_mut(whole.as_mut_ptr().add(start), len) })

@@ -10,7 +10,7 @@ use nix::sys::sysinfo::sysinfo;
 /// Half of the folder, but no more than this process's part of a third of the memory. Shared
 /// memory counts against a container's limit, and tasks need the rest.
 pub(super) fn default(folder: &Path, sharers: usize) -> u64 {
-    let size = statvfs(folder).map_or(0, |stats| stats.blocks() * stats.fragment_size());
+    let size = statvfs(folder).map_or_default(|stats| stats.blocks() * stats.fragment_size());
     let memory = sysinfo().map_or(u64::MAX, |info| info.ram_total());
     let memory = cgroup_limit().map_or(memory, |limit| limit.min(memory));
     // A store's file is twice its budget, and a reader maps all of each store that it reads.

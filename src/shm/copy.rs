@@ -6,8 +6,8 @@ use std::thread;
 use crate::config::cores;
 use crate::util::lock;
 
-/// Large enough to be worth a thread, and small enough that one which finds no free core leaves
-/// its share to the others.
+/// A chunk is large enough to be worth a thread. It is small enough that a thread which gets no
+/// core leaves most of its share to the others.
 const CHUNK_BYTES: usize = 4 << 20;
 const MAX_THREADS: usize = 4;
 
@@ -23,7 +23,7 @@ pub(super) fn copy(from: &[u8], to: &mut [u8]) {
     };
     thread::scope(|scope| {
         for _ in 1..cores().min(MAX_THREADS) {
-            // Without it, this thread copies more.
+            // If a thread cannot start, the others copy its share.
             let _ = thread::Builder::new().spawn_scoped(scope, work);
         }
         work();

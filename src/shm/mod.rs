@@ -58,31 +58,29 @@ impl Store {
 
     /// Room for `len` bytes, in memory if the budget and the folder have it.
     pub(crate) fn allocate(&self, len: u64) -> Result<Draft> {
-        self.memory.allocate(len).or_else(|_| {
-            let draft = self
-                .disk()
-                .and_then(|disk| disk.allocate(len))
-                .map_err(|cause| {
-                    let folder = self.spill_dir.display();
-                    let doing =
-                        format!("the store is full, and {len} bytes cannot spill to {folder}");
-                    Error::io(
-                        doing,
-                        format!("{cause}; free space there, or set DISTA_SPILL_DIR"),
-                    )
-                })?;
-            self.spilled.fetch_add(1, Ordering::Relaxed);
-            Ok(draft)
-        })
+        if let Ok(draft) = self.memory.allocate(len) {
+            return Ok(draft);
+        }
+        let spilled = self.disk().and_then(|disk| disk.allocate(len));
+        let draft = spilled.map_err(|cause| {
+            let folder = self.spill_dir.display();
+            Error::io(
+                format!("the store is full, and {len} bytes cannot spill to {folder}"),
+                format!("{cause}; free space there, or set DISTA_SPILL_DIR"),
+            )
+        })?;
+        self.spilled.fetch_add(1, Ordering::Relaxed);
+        Ok(draft)
     }
 
     fn disk(&self) -> io::Result<Arc<Arena>> {
-        match &mut *lock(&self.disk) {
-            Some(disk) => Ok(Arc::clone(disk)),
-            none => Ok(none
-                .insert(Arena::create(&self.spill_dir, Tier::Disk, MAX_SPILL_BYTES)?)
-                .clone()),
+        let mut disk = lock(&self.disk);
+        if let Some(arena) = &*disk {
+            return Ok(Arc::clone(arena));
         }
+        let arena = Arena::create(&self.spill_dir, Tier::Disk, MAX_SPILL_BYTES)?;
+        *disk = Some(Arc::clone(&arena));
+        Ok(arena)
     }
 
     /// Gives back, now, every page that holds no value.

@@ -66,7 +66,8 @@ mod tests {
     fn no_byte_is_given_out_twice_and_all_merge_again() {
         for seed in 0..100 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut free, mut taken) = (Ranges::default(), Vec::<Range>::new());
+            let mut free = Ranges::default();
+            let mut taken = Vec::<Range>::new();
             free.insert(Range {
                 start: 0,
                 len: 1000,
@@ -82,7 +83,9 @@ mod tests {
                     taken.push(new);
                 }
             }
-            taken.into_iter().for_each(|range| free.insert(range));
+            for range in taken {
+                free.insert(range);
+            }
             assert_eq!(
                 free.take(1000),
                 Some(Range {

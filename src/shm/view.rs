@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::codec::Shared;
 use crate::util::lock;
 
-/// The spilled values within each stretch of this size share one mapping, because a process may
+/// The spilled values within each segment of this size share one mapping, because a process may
 /// have only about 65,000.
-const STRETCH_BYTES: u64 = 64 << 20;
+const SEGMENT_BYTES: u64 = 64 << 20;
 
 /// Which of a store's two files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub(crate) struct View {
     /// file has no bound, and is mapped where it is being read.
     pub(super) whole: Option<Arc<MmapRaw>>,
     /// The mappings of a disk file, by where they start.
-    stretches: Mutex<FxHashMap<u64, Weak<MmapRaw>>>,
+    segments: Mutex<FxHashMap<u64, Weak<MmapRaw>>>,
 }
 
 impl View {
@@ -37,7 +37,7 @@ impl View {
         Self {
             file,
             whole: whole.map(Arc::new),
-            stretches: Mutex::default(),
+            segments: Mutex::default(),
         }
     }
 
@@ -47,12 +47,12 @@ impl View {
         Ok(Self::new(file, whole.transpose()?))
     }
 
-    /// The `len` bytes at `start`, which keep `keeper` alive.
+    /// The `len` bytes at `start`, which keep `owner` alive.
     ///
     /// # Safety
     ///
-    /// Nobody may write to that range, or give its pages back, until `keeper` is dropped.
-    pub(crate) unsafe fn bytes<K>(&self, start: u64, len: u64, keeper: K) -> io::Result<Shared>
+    /// Nobody may write to that range, or give its pages back, until `owner` is dropped.
+    pub(crate) unsafe fn bytes<K>(&self, start: u64, len: u64, owner: K) -> io::Result<Shared>
     where
         K: Send + Sync + RefUnwindSafe + 'static,
     {
@@ -72,7 +72,7 @@ impl View {
             mapping,
             start,
             len,
-            _keeper: keeper,
+            _owner: owner,
         }))
     }
 
@@ -85,18 +85,18 @@ impl View {
                 .map_raw_read_only(&self.file)
                 .map(Arc::new)
         };
-        let offset = start % STRETCH_BYTES;
-        if offset + len as u64 > STRETCH_BYTES {
+        let offset = start % SEGMENT_BYTES;
+        if offset + len as u64 > SEGMENT_BYTES {
             return Ok((map(start, len)?, 0));
         }
-        let mut stretches = lock(&self.stretches);
-        let known = stretches.entry(start - offset).or_default();
-        // It may reach past the end of the file, where nothing is read until the file has grown.
-        let stretch = known
+        let mut segments = lock(&self.segments);
+        let known = segments.entry(start - offset).or_default();
+        // A segment may reach past the end of the file. Nothing is read there until the file grows.
+        let segment = known
             .upgrade()
-            .map_or_else(|| map(start - offset, STRETCH_BYTES as usize), Ok)?;
-        *known = Arc::downgrade(&stretch);
-        Ok((stretch, offset as usize))
+            .map_or_else(|| map(start - offset, SEGMENT_BYTES as usize), Ok)?;
+        *known = Arc::downgrade(&segment);
+        Ok((segment, offset as usize))
     }
 }
 
@@ -104,13 +104,13 @@ struct Window<K> {
     mapping: Arc<MmapRaw>,
     start: usize,
     len: usize,
-    _keeper: K,
+    _owner: K,
 }
 
 impl<K> AsRef<[u8]> for Window<K> {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the range was checked against the mapping, which lives as long as `self`, and
-        // the keeper holds the bytes still.
+        // the owner keeps the bytes unchanged.
         unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().add(self.start), self.len) }
     }
 }

@@ -16,15 +16,15 @@ use rusty_s3::{Bucket, S3Action};
 use sha2::{Digest, Sha256};
 use ureq::{Agent, SendBody};
 
-pub(super) use self::retry::Patience;
+pub(super) use self::retry::Timeouts;
 use self::retry::{Failure, accepted};
 use self::settings::{Environment, Keys};
 use super::Storage;
 
 /// The most that S3 takes in one request.
 const MAX_OBJECT_BYTES: u64 = 5 << 30;
-/// Before a larger body we ask first. Otherwise a refusal would reach us as a broken pipe.
-const MAX_UNASKED_BYTES: u64 = 64 << 10;
+/// A larger body waits for `100 Continue`. Otherwise a refusal would reach us as a broken pipe.
+const EXPECT_CONTINUE_BYTES: u64 = 64 << 10;
 /// As much as S3 lets a clock be wrong. Only the start of a request has to be in time.
 const SIGNATURE_LIFE: Duration = Duration::from_secs(15 * 60);
 const CHECKSUM_HEADER: &str = "x-amz-checksum-sha256";
@@ -35,7 +35,7 @@ pub(super) struct S3 {
     prefix: String,
     keys: Keys,
     agent: Agent,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
 impl S3 {
@@ -43,7 +43,7 @@ impl S3 {
     pub(super) fn open(
         place: &str,
         environment: Environment,
-        patience: Patience,
+        timeouts: Timeouts,
     ) -> Result<Self, String> {
         let (name, prefix) = place.split_once('/').unwrap_or((place, ""));
         let bucket = settings::bucket(name, environment)?;
@@ -56,17 +56,17 @@ impl S3 {
             .proxy(settings::proxy(&bucket, environment)?)
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_resolve(Some(patience.connect))
-            .timeout_connect(Some(patience.connect))
-            .timeout_per_read(Some(patience.stall))
-            .timeout_per_write(Some(patience.stall))
-            .timeout_global(Some(patience.attempt));
+            .timeout_resolve(Some(timeouts.connect))
+            .timeout_connect(Some(timeouts.connect))
+            .timeout_per_read(Some(timeouts.stall))
+            .timeout_per_write(Some(timeouts.stall))
+            .timeout_global(Some(timeouts.attempt));
         Ok(Self {
             bucket,
             prefix: folders.flat_map(|folder| [folder, "/"]).collect(),
             keys: Keys::find(environment)?,
             agent: config.build().new_agent(),
-            patience,
+            timeouts,
         })
     }
 
@@ -92,15 +92,19 @@ impl Storage for S3 {
             .iter()
             .fold(Sha256::new(), Sha256::chain_update)
             .finalize();
-        let (key, checksum) = (self.key(name), BASE64_STANDARD.encode(checksum));
-        self.patience.retry(|| {
+        let key = self.key(name);
+        let checksum = BASE64_STANDARD.encode(checksum);
+        self.timeouts.retry(|| {
             let credentials = self.keys.current().map_err(Failure::Keys)?;
             let mut action = self.bucket.put_object(Some(&credentials), &key);
             action.headers_mut().insert(CHECKSUM_HEADER, &checksum);
-            let mut request = (self.agent.put(action.sign(SIGNATURE_LIFE).as_str()))
+            let url = action.sign(SIGNATURE_LIFE);
+            let mut request = self
+                .agent
+                .put(url.as_str())
                 .header(CHECKSUM_HEADER, &checksum)
                 .header("content-length", length);
-            if length > MAX_UNASKED_BYTES {
+            if length > EXPECT_CONTINUE_BYTES {
                 request = request.header("expect", "100-continue");
             }
             accepted(request.send(SendBody::from_reader(&mut chained(parts)))?).map(drop)
@@ -109,7 +113,7 @@ impl Storage for S3 {
 
     fn get(&self, name: &str) -> io::Result<Vec<u8>> {
         let key = self.key(name);
-        self.patience.retry(|| {
+        self.timeouts.retry(|| {
             let credentials = self.keys.current().map_err(Failure::Keys)?;
             let url = self
                 .bucket
@@ -125,16 +129,17 @@ impl Storage for S3 {
 
     fn delete(&self, name: &str) -> io::Result<()> {
         let key = self.key(name);
-        self.patience.retry(|| {
+        self.timeouts.retry(|| {
             let credentials = self.keys.current().map_err(Failure::Keys)?;
             let url = self
                 .bucket
                 .delete_object(Some(&credentials), &key)
                 .sign(SIGNATURE_LIFE);
-            match self.agent.delete(url.as_str()).call()? {
-                response if response.status() == 404 => Ok(()),
-                response => accepted(response).map(drop),
+            let response = self.agent.delete(url.as_str()).call()?;
+            if response.status() != 404 {
+                accepted(response)?;
             }
+            Ok(())
         })
     }
 }

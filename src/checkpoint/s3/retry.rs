@@ -1,18 +1,19 @@
-//! Which failures may pass, how long to bear with them, and what to say of the others.
+//! Which of S3's failures are transient, how they are retried, and how all are reported.
 
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Read};
 use std::thread;
 use std::time::Duration;
 
-use crate::id::random_bytes;
 use ureq::Body;
 use ureq::http::{Response, StatusCode};
+
+use crate::id::random_bytes;
 
 const MAX_ATTEMPTS: u32 = 5;
 const MAX_ERROR_PAGE_BYTES: u64 = 16 << 10;
 /// The last two are Amazon's and MinIO's words for an upload that was damaged on its way.
-const PASSING_CODES: [&str; 4] = [
+const TRANSIENT_CODES: [&str; 4] = [
     "RequestTimeout",
     "OperationAborted",
     "BadDigest",
@@ -20,7 +21,7 @@ const PASSING_CODES: [&str; 4] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(in crate::checkpoint) struct Patience {
+pub(in crate::checkpoint) struct Timeouts {
     /// For looking the host up, and again for connecting to it.
     pub(super) connect: Duration,
     /// For the next byte to move, so that a large state needs no more than a small one.
@@ -31,8 +32,8 @@ pub(in crate::checkpoint) struct Patience {
     pub(super) backoff: Duration,
 }
 
-impl Patience {
-    pub(in crate::checkpoint) const USUAL: Self = Self {
+impl Timeouts {
+    pub(in crate::checkpoint) const DEFAULT: Self = Self {
         connect: Duration::from_secs(5),
         stall: Duration::from_secs(20),
         attempt: Duration::from_secs(3600),
@@ -42,17 +43,17 @@ impl Patience {
     pub(super) fn retry<T>(&self, attempt: impl Fn() -> Result<T, Failure>) -> io::Result<T> {
         for round in 0..MAX_ATTEMPTS - 1 {
             match attempt() {
-                Err(failure) if failure.may_pass() => thread::sleep(self.pause(round)),
+                Err(failure) if failure.is_transient() => thread::sleep(self.pause(round)),
                 result => return result.map_err(|failure| io::Error::other(failure.to_string())),
             }
         }
         attempt().map_err(|last| io::Error::other(format!("{last}, after {MAX_ATTEMPTS} attempts")))
     }
 
-    /// Half of it is random, so that workers which were refused together come back apart.
+    /// Half of a pause is random, so that workers that were refused together retry apart.
     fn pause(&self, round: u32) -> Duration {
-        let luck = f64::from(u32::from_le_bytes(random_bytes())) / f64::from(u32::MAX);
-        (self.backoff * (1 << round)).mul_f64((1.0 + luck) / 2.0)
+        let jitter = f64::from(u32::from_le_bytes(random_bytes())) / f64::from(u32::MAX);
+        (self.backoff * (1 << round)).mul_f64((1.0 + jitter) / 2.0)
     }
 }
 
@@ -102,7 +103,7 @@ fn word(text: &str) -> Option<String> {
 }
 
 impl Failure {
-    fn may_pass(&self) -> bool {
+    fn is_transient(&self) -> bool {
         use ureq::Error::{
             ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout,
         };
@@ -125,7 +126,7 @@ impl Failure {
                 matches!(status.as_u16(), 408 | 429 | 500 | 502 | 503 | 504)
                     || code
                         .as_deref()
-                        .is_some_and(|code| PASSING_CODES.contains(&code))
+                        .is_some_and(|code| TRANSIENT_CODES.contains(&code))
             }
         }
     }

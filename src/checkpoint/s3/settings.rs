@@ -50,8 +50,8 @@ pub(super) fn bucket(name: &str, environment: Environment) -> Result<Bucket, Str
         "amazonaws.com"
     };
     let endpoint = endpoint.unwrap_or_else(|| format!("https://s3.{region}.{domain}"));
-    (endpoint.parse().ok())
-        .and_then(|endpoint| Bucket::new(endpoint, style, name.to_owned(), region).ok())
+    let url = endpoint.parse().ok();
+    url.and_then(|url| Bucket::new(url, style, name.to_owned(), region).ok())
         .ok_or(
             "AWS_ENDPOINT_URL (or AWS_ENDPOINT_URL_S3) must be an http:// or https:// URL".into(),
         )
@@ -110,10 +110,11 @@ fn roots(file: &str) -> Result<RootCerts, String> {
             PemItem::Certificate(certificate) => Some(certificate),
             _ => None,
         });
-    match certificates.collect::<Vec<_>>() {
-        none if none.is_empty() => Err("it holds no PEM certificate".into()),
-        certificates => Ok(certificates.into()),
+    let certificates: Vec<_> = certificates.collect();
+    if certificates.is_empty() {
+        return Err("it holds no PEM certificate".into());
     }
+    Ok(certificates.into())
 }
 
 /// Where credentials come from.
@@ -159,7 +160,8 @@ impl Keys {
     }
 }
 
-/// Half a pair is an error: looking further could end up acting as somebody else.
+/// A key without its secret, or the reverse, is an error. Falling back to the next source could
+/// sign requests as somebody else.
 fn credentials(value: impl Fn(&str) -> Option<String>) -> Option<Result<Credentials, String>> {
     match (value("AWS_ACCESS_KEY_ID"), value("AWS_SECRET_ACCESS_KEY")) {
         (Some(key), Some(secret)) => Some(Ok(match value("AWS_SESSION_TOKEN") {
@@ -176,7 +178,8 @@ fn credentials(value: impl Fn(&str) -> Option<String>) -> Option<Result<Credenti
 /// The value of `name`, in any letter case, under `[profile]` in a credentials file.
 fn entry(file: &str, profile: &str, name: &str) -> Option<String> {
     let section = |line: &str| Some(line.strip_prefix('[')?.split_once(']')?.0.trim() == profile);
-    (file.trim_start_matches('\u{feff}').lines().map(str::trim))
+    let lines = file.trim_start_matches('\u{feff}').lines().map(str::trim);
+    lines
         .skip_while(|line| section(line) != Some(true))
         .take_while(|line| section(line) != Some(false))
         .filter_map(|line| line.split_once('='))
@@ -249,7 +252,8 @@ pub(super) mod tests {
         );
 
         let current = |pairs: &[_]| Keys::find(&given(pairs))?.current();
-        let (key, secret) = (("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b"));
+        let key = ("AWS_ACCESS_KEY_ID", "a");
+        let secret = ("AWS_SECRET_ACCESS_KEY", "b");
         assert_eq!(current(&[path]), Ok(Credentials::new("other", "other")));
         assert_eq!(
             current(&[path, key, secret]),
@@ -270,10 +274,8 @@ pub(super) mod tests {
             let bucket = bucket("b", &given(&[("AWS_ENDPOINT_URL", endpoint)])).unwrap();
             proxy(&bucket, &given(pairs)).map(|proxy| Some(proxy?.host().to_owned()))
         };
-        let (secure, socks) = (
-            ("HTTPS_PROXY", "secure:3128"),
-            ("ALL_PROXY", "socks5://all"),
-        );
+        let secure = ("HTTPS_PROXY", "secure:3128");
+        let socks = ("ALL_PROXY", "socks5://all");
         assert_eq!(
             host("https://s3.test", &[secure, socks]),
             Ok(Some("secure".into()))

@@ -9,13 +9,13 @@ use std::{env, thread};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use super::settings::tests::given;
-use super::{Patience, S3};
+use super::{S3, Timeouts};
 use crate::checkpoint::{Checkpoints, LABEL, Label};
 
-const QUICK: Patience = Patience {
+const QUICK: Timeouts = Timeouts {
     stall: Duration::from_millis(400),
     backoff: Duration::from_millis(1),
-    ..Patience::USUAL
+    ..Timeouts::DEFAULT
 };
 /// More than sockets buffer, and than ureq reads unless told to.
 const LARGE_BYTES: usize = 12 << 20;
@@ -46,9 +46,11 @@ impl Mock {
     fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        let ((faults, next_fault), (seen, requests)) = (unbounded(), unbounded());
+        let (faults, next_fault) = unbounded();
+        let (seen, requests) = unbounded();
         thread::spawn(move || {
-            let (mut objects, mut stalled) = (HashMap::new(), Vec::new());
+            let mut objects = HashMap::new();
+            let mut stalled = Vec::new();
             for client in listener.incoming().map(Result::unwrap) {
                 let mut reader = BufReader::new(client);
                 let lines = reader.by_ref().lines().map(Result::unwrap);
@@ -76,9 +78,9 @@ impl Mock {
 
     /// Runs `work` against `faults`, which must all fire. Also gives the number of requests.
     fn under<T>(&self, faults: &[Fault], work: impl Fn(&Checkpoints) -> T) -> (T, usize) {
-        faults
-            .iter()
-            .for_each(|&fault| self.faults.send(fault).unwrap());
+        for &fault in faults {
+            self.faults.send(fault).unwrap();
+        }
         let result = work(&self.checkpoints);
         assert!(self.faults.is_empty());
         (result, self.requests.try_iter().count())
@@ -127,10 +129,12 @@ fn answer(
     let mut client = client.into_inner();
     match fault {
         Some(Fault::Cut) => client.write_all(&response[..response.len() - 1]).unwrap(),
-        Some(Fault::Dawdle) => response.chunks(response.len() / 12).for_each(|piece| {
-            thread::sleep(QUICK.stall / 8);
-            client.write_all(piece).unwrap();
-        }),
+        Some(Fault::Dawdle) => {
+            for piece in response.chunks(response.len() / 12) {
+                thread::sleep(QUICK.stall / 8);
+                client.write_all(piece).unwrap();
+            }
+        }
         _ => client.write_all(&response).unwrap(),
     }
 }
@@ -269,7 +273,7 @@ fn a_real_store_keeps_checkpoints_and_checks_who_asks() {
                 env::var(name).ok()
             }
         };
-        let s3 = S3::open(&place, &environment, Patience::USUAL).unwrap();
+        let s3 = S3::open(&place, &environment, Timeouts::DEFAULT).unwrap();
         Checkpoints(Box::new(s3))
             .write(&LABEL, &large[1..])
             .unwrap_err()
