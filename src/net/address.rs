@@ -11,7 +11,7 @@ use nix::sys::socket::{
 
 use super::stream::Stream;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Listens on `host`, or on every interface of both families.
 pub(crate) fn listen(host: Option<&str>, port: u16) -> io::Result<TcpListener> {
@@ -46,7 +46,7 @@ fn listen_on(address: SocketAddr) -> io::Result<TcpListener> {
 /// Connects to `host:port`.
 pub(crate) fn connect(address: impl ToSocketAddrs) -> io::Result<Stream> {
     first_that_works(address, |address| {
-        let socket = TcpStream::connect_timeout(&address, CONNECT_PATIENCE)?;
+        let socket = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
         // Trying a local port again and again can end with a socket connected to itself.
         if socket.local_addr()? == address {
             return Err(ErrorKind::ConnectionRefused.into());
@@ -57,8 +57,8 @@ pub(crate) fn connect(address: impl ToSocketAddrs) -> io::Result<Stream> {
 
 /// Connects to a worker's `address`, from a process that reaches the head at `head`.
 ///
-/// A worker that reached the head over loopback is on the head's host, and knows no better name for
-/// it than loopback. To a reader on another host, that name means the reader's own.
+/// A worker that joined over loopback advertises a loopback address. It is on the head's host, so a
+/// reader on another host must use the head's address instead.
 pub(crate) fn connect_to_worker(address: &str, head: Option<IpAddr>) -> io::Result<Stream> {
     match (address.parse::<SocketAddr>(), head) {
         (Ok(worker), Some(head)) if worker.ip().is_loopback() && !head.is_loopback() => {

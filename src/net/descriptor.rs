@@ -10,7 +10,8 @@ use super::stream::Stream;
 use crate::util::uninterrupted;
 
 pub(crate) fn send(stream: &Stream, file: &File) -> io::Result<()> {
-    let (socket, files) = (stream.as_fd().as_raw_fd(), [file.as_raw_fd()]);
+    let socket = stream.as_fd().as_raw_fd();
+    let files = [file.as_raw_fd()];
     let rights = [ControlMessage::ScmRights(&files)];
     let byte = [IoSlice::new(&[0])];
     uninterrupted(|| sendmsg::<()>(socket, &byte, &rights, MsgFlags::MSG_NOSIGNAL, None))?;
@@ -18,8 +19,10 @@ pub(crate) fn send(stream: &Stream, file: &File) -> io::Result<()> {
 }
 
 pub(crate) fn receive(stream: &Stream) -> io::Result<File> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
-    let (socket, mut buffers) = (stream.as_fd().as_raw_fd(), [IoSliceMut::new(&mut byte)]);
+    let mut byte = [0];
+    let mut space = nix::cmsg_space!(RawFd);
+    let socket = stream.as_fd().as_raw_fd();
+    let mut buffers = [IoSliceMut::new(&mut byte)];
     let rights = uninterrupted(|| {
         let message = recvmsg::<()>(
             socket,

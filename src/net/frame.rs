@@ -38,8 +38,9 @@ impl FrameWriter {
         self.buffer.len() - self.written
     }
 
-    /// As [`flush`](Self::flush), but drops what a broken link cannot take. Its reader reports the
-    /// end, after the peer's last words. Returns whether nothing is left.
+    /// As [`flush`](Self::flush), but drops what a broken link cannot take. The link's reader
+    /// reports the break, after it has read the peer's last messages. Returns whether nothing is
+    /// left.
     pub(crate) fn flush_or_drop(&mut self, sink: impl Write) -> bool {
         if self.flush(sink).is_err() {
             *self = Self::default();
@@ -57,7 +58,7 @@ impl FrameWriter {
                 Err(error) => return Err(error),
             }
         }
-        // Moving the rest only once it is the smaller part keeps the copying linear.
+        // The unwritten bytes move only when they are the smaller part, which keeps copying linear.
         if self.written >= self.pending_bytes() {
             self.buffer.drain(..std::mem::take(&mut self.written));
         }
@@ -110,14 +111,15 @@ impl FrameReader {
         let was_full = self.end == self.buffer.len();
         if self.start > 0 {
             self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.end -= self.start;
+            self.start = 0;
         }
         if self.end == 0 && self.buffer.len() > KEPT_BUFFER_BYTES {
             self.buffer = Vec::new();
         }
         if self.end == self.buffer.len() || was_full && self.buffer.len() < FULL_BUFFER_BYTES {
-            self.buffer
-                .resize((self.buffer.len() * 2).max(FIRST_BUFFER_BYTES), 0);
+            let len = (self.buffer.len() * 2).max(FIRST_BUFFER_BYTES);
+            self.buffer.resize(len, 0);
         }
     }
 
@@ -196,10 +198,13 @@ mod tests {
             let text = |_| "x".repeat(random.usize(..1 << 14) >> random.u32(..14));
             let sent: Vec<String> = (0..20).map(text).collect();
             let mut wire = Vec::new();
-            sent.iter()
-                .for_each(|message| send(&mut wire, message).unwrap());
+            for message in &sent {
+                send(&mut wire, message).unwrap();
+            }
 
-            let (mut reader, mut rest, mut received) = (FrameReader::default(), &wire[..], vec![]);
+            let mut reader = FrameReader::default();
+            let mut rest = &wire[..];
+            let mut received = vec![];
             while !rest.is_empty() {
                 reader.fill((&mut rest).take(random.u64(1..9000))).unwrap();
                 received.extend(std::iter::from_fn(|| reader.next::<String>().unwrap()));

@@ -1,8 +1,9 @@
-//! Keeps strangers away from the rest of a process.
+//! Keeps unauthenticated connections away from the rest of a process.
 //!
-//! A gate accepts connections on a thread of its own and reads each one's opening bytes. Only what
-//! its [`Guard`] admits gets any further. The number of strangers, their bytes and their time are
-//! all bounded, and the oldest gives way to a newcomer, so silent ones cannot lock others out.
+//! A gate accepts connections on a thread of its own and reads each one's opening bytes. A
+//! connection is *pending* until the gate's [`Guard`] admits or rejects it. The number of pending
+//! connections, their bytes and their time are all bounded. A new one evicts the oldest, so silent
+//! ones cannot lock others out.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
@@ -13,9 +14,10 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::stream::{Listener, Stream};
+use crate::util::spawn;
 
-const MAX_STRANGERS: usize = 128;
-const PATIENCE: Duration = Duration::from_secs(3);
+const MAX_PENDING: usize = 128;
+const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long to stay away from a listener when the process has run out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
@@ -44,7 +46,7 @@ pub(crate) enum Verdict {
     Reject,
 }
 
-struct Stranger<V> {
+struct Pending<V> {
     stream: Stream,
     visit: V,
     opening: Vec<u8>,
@@ -55,42 +57,44 @@ pub(crate) struct Gate<G: Guard> {
     listeners: Vec<Listener>,
     guard: G,
     /// Oldest first.
-    strangers: VecDeque<Stranger<G::Visit>>,
+    pending: VecDeque<Pending<G::Visit>>,
 }
 
 impl<G: Guard> Gate<G> {
     /// Guards `listeners` for the rest of the process's life.
     pub(crate) fn spawn(listeners: Vec<Listener>, guard: G) -> io::Result<()> {
-        listeners.iter().try_for_each(Listener::set_nonblocking)?;
+        for listener in &listeners {
+            listener.set_nonblocking()?;
+        }
         let mut gate = Self {
             listeners,
             guard,
-            strangers: VecDeque::new(),
+            pending: VecDeque::new(),
         };
-        thread::Builder::new()
-            .name("dista-gate".into())
-            .spawn(move || {
-                loop {
-                    gate.turn();
-                }
-            })?;
-        Ok(())
+        spawn("gate", move || {
+            loop {
+                gate.turn();
+            }
+        })
     }
 
     fn turn(&mut self) {
         let ready = self.wait();
-        let (listeners, strangers) = ready.split_at(self.listeners.len());
+        let (listeners, pending) = ready.split_at(self.listeners.len());
         let now = Instant::now();
-        for &has_spoken in strangers {
-            let mut stranger = self.strangers.pop_front().expect("one flag for each");
-            match if has_spoken {
-                self.hear(&mut stranger)
+        for &is_readable in pending {
+            let mut connection = self.pending.pop_front().expect("one flag for each");
+            let verdict = if is_readable {
+                self.read_opening(&mut connection)
             } else {
                 Verdict::Undecided
-            } {
-                Verdict::Undecided if now < stranger.deadline => self.strangers.push_back(stranger),
-                Verdict::Admit if stranger.stream.set_nonblocking(false).is_ok() => {
-                    self.guard.admit(stranger.stream, stranger.opening);
+            };
+            match verdict {
+                Verdict::Undecided if now < connection.deadline => {
+                    self.pending.push_back(connection)
+                }
+                Verdict::Admit if connection.stream.set_nonblocking(false).is_ok() => {
+                    self.guard.admit(connection.stream, connection.opening);
                 }
                 _ => {}
             }
@@ -100,23 +104,20 @@ impl<G: Guard> Gate<G> {
         }
     }
 
-    /// Which of the listeners, then which of the strangers, have something to read.
+    /// Which of the listeners, then which of the pending connections, have something to read.
     fn wait(&self) -> Vec<bool> {
         let listeners = self.listeners.iter().map(AsFd::as_fd);
-        let strangers = self
-            .strangers
+        let pending = self
+            .pending
             .iter()
-            .map(|stranger| stranger.stream.as_fd());
+            .map(|connection| connection.stream.as_fd());
         let mut watched: Vec<_> = listeners
-            .chain(strangers)
+            .chain(pending)
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
             .collect();
-        let timeout = self.strangers.front().map(|oldest| {
-            oldest
-                .deadline
-                .saturating_duration_since(Instant::now())
-                .as_millis() as u16
-                + 1
+        let timeout = self.pending.front().map(|oldest| {
+            let left = oldest.deadline.saturating_duration_since(Instant::now());
+            left.as_millis() as u16 + 1
         });
         // After an interruption nothing is marked, and the next turn waits again.
         let _ = poll(&mut watched, PollTimeout::from(timeout));
@@ -128,39 +129,38 @@ impl<G: Guard> Gate<G> {
             Ok(stream) => stream,
             Err(error) if error.kind() == ErrorKind::WouldBlock => return,
             Err(_) => {
-                self.strangers.pop_front();
+                self.pending.pop_front();
                 return thread::sleep(ACCEPT_PAUSE);
             }
         };
-        if let Ok(visit) = stream
-            .set_nonblocking(true)
-            .and_then(|()| self.guard.greet(&stream))
-        {
-            if self.strangers.len() == MAX_STRANGERS {
-                self.strangers.pop_front();
-            }
-            let deadline = Instant::now() + PATIENCE;
-            self.strangers.push_back(Stranger {
-                stream,
-                visit,
-                opening: Vec::new(),
-                deadline,
-            });
+        let prepared = stream.set_nonblocking(true);
+        let Ok(visit) = prepared.and_then(|()| self.guard.greet(&stream)) else {
+            return;
+        };
+        if self.pending.len() == MAX_PENDING {
+            self.pending.pop_front();
         }
+        self.pending.push_back(Pending {
+            stream,
+            visit,
+            opening: Vec::new(),
+            deadline: Instant::now() + OPENING_TIMEOUT,
+        });
     }
 
-    fn hear(&mut self, stranger: &mut Stranger<G::Visit>) -> Verdict {
-        let room = G::OPENING_BYTES - stranger.opening.len();
-        let read = (&stranger.stream)
+    fn read_opening(&mut self, connection: &mut Pending<G::Visit>) -> Verdict {
+        let room = G::OPENING_BYTES - connection.opening.len();
+        let read = (&connection.stream)
             .take(room as u64)
-            .read_to_end(&mut stranger.opening);
-        let may_say_more = read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        match self
+            .read_to_end(&mut connection.opening);
+        let may_send_more = read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        let verdict = self
             .guard
-            .judge(&stranger.visit, &stranger.opening, &stranger.stream)
-        {
-            Verdict::Undecided if !may_say_more => Verdict::Reject,
-            verdict => verdict,
+            .judge(&connection.visit, &connection.opening, &connection.stream);
+        if verdict == Verdict::Undecided && !may_send_more {
+            Verdict::Reject
+        } else {
+            verdict
         }
     }
 }

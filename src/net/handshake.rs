@@ -7,7 +7,7 @@
 //! ```
 //!
 //! A proof is an HMAC of the prover's side and both nonces. Every message has a fixed size, and a
-//! listener shows nothing derived from the token to a stranger.
+//! listener shows nothing derived from the token to an unproven peer.
 
 use std::io::{self, Read, Write};
 use std::time::Duration;
@@ -26,7 +26,7 @@ const MAGIC: &[u8; 6] = b"dista\0";
 const PREFIX_BYTES: usize = MAGIC.len() + 2;
 const GREETING_BYTES: usize = PREFIX_BYTES + 16;
 const PROOF_BYTES: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Greeting = [u8; GREETING_BYTES];
 
@@ -57,7 +57,9 @@ pub(crate) fn dial(mut stream: &Stream, token: &Token, peer: &str) -> Result<()>
         io::ErrorKind::UnexpectedEof => Error::io(peer, "it hung up, and may not be dista"),
         _ => Error::io(peer, cause),
     };
-    stream.set_read_timeout(Some(PATIENCE)).map_err(broken)?;
+    stream
+        .set_read_timeout(Some(HANDSHAKE_TIMEOUT))
+        .map_err(broken)?;
     let (ours, mut theirs) = (greeting(), [0; GREETING_BYTES]);
     stream.read_exact(&mut theirs).map_err(broken)?;
     if !theirs.starts_with(MAGIC) {
@@ -82,7 +84,8 @@ pub(crate) fn dial(mut stream: &Stream, token: &Token, peer: &str) -> Result<()>
         .map_err(broken)?;
     let mut their_proof = [0; PROOF_BYTES];
     stream.read_exact(&mut their_proof).map_err(broken)?;
-    proof(token, Side::Listener, &theirs, &ours).verify_slice(&their_proof).map_err(|_| {
+    let expected = proof(token, Side::Listener, &theirs, &ours);
+    expected.verify_slice(&their_proof).map_err(|_| {
         let text = format!(
             "{peer} has another token than the one in {}; copy dista/token from the config folder \
              of the head's host (~/.config), or give every process the same DISTA_TOKEN",
@@ -109,21 +112,16 @@ impl<F: FnMut(Stream) + Send + 'static> Guard for TokenGuard<F> {
     }
 
     fn judge(&mut self, ours: &Greeting, opening: &[u8], mut stream: &Stream) -> Verdict {
-        if !opening
-            .iter()
-            .zip(&ours[..PREFIX_BYTES])
-            .all(|(theirs, ours)| theirs == ours)
-        {
+        let prefix = &opening[..opening.len().min(PREFIX_BYTES)];
+        if !ours.starts_with(prefix) {
             return Verdict::Reject;
         }
         if opening.len() < Self::OPENING_BYTES {
             return Verdict::Undecided;
         }
         let (theirs, their_proof) = opening.split_at(GREETING_BYTES);
-        if proof(&self.token, Side::Dialler, ours, theirs)
-            .verify_slice(their_proof)
-            .is_err()
-        {
+        let expected = proof(&self.token, Side::Dialler, ours, theirs);
+        if expected.verify_slice(their_proof).is_err() {
             let _ = stream.write_all(&[0; PROOF_BYTES]);
             return Verdict::Reject;
         }
@@ -160,7 +158,8 @@ mod tests {
         for seed in 0..500 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (near, _far) = pair();
-            let (challenge, theirs) = (guard.greet(&near).unwrap(), greeting());
+            let challenge = guard.greet(&near).unwrap();
+            let theirs = greeting();
             let proof = proof(&guard.token, Side::Dialler, &challenge, &theirs);
             let mut opening = [&theirs[..], &proof.finalize().into_bytes()].concat();
 

@@ -25,7 +25,7 @@ use crate::util::{announce, spawn, warn};
 
 /// Further requests are dropped while this many wait for an answer.
 const MAX_WAITING: usize = 32;
-const RELAY_PATIENCE: Duration = Duration::from_secs(2);
+const RELAY_TIMEOUT: Duration = Duration::from_secs(2);
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -39,7 +39,9 @@ pub(crate) fn serve_metrics(
     spawn("metrics", move || serve(&hidden, &render))?;
     // A relay that fails hangs up, which is all that its client could be told.
     spawn("relay", move || {
-        scrapes.iter().for_each(|scrape| _ = scrape.relay(&socket))
+        for scrape in scrapes {
+            let _ = scrape.relay(&socket);
+        }
     })?;
     Gate::spawn(vec![Listener::Tcp(listener)], Requests(queue))
 }
@@ -47,13 +49,12 @@ pub(crate) fn serve_metrics(
 fn serve(listener: &UnixListener, render: &impl Fn() -> String) -> ! {
     // A server stops accepting for good when descriptors run out, so another takes its place.
     loop {
-        if let Ok(Ok(server)) = listener
-            .try_clone()
-            .map(|it| Server::from_listener(it, None))
+        if let Ok(listener) = listener.try_clone()
+            && let Ok(server) = Server::from_listener(listener, None)
         {
-            server
-                .incoming_requests()
-                .for_each(|request| _ = answer(request, render));
+            for request in server.incoming_requests() {
+                let _ = answer(request, render);
+            }
         }
         thread::sleep(RESTART_PAUSE);
     }
@@ -113,9 +114,9 @@ struct Scrape {
 impl Scrape {
     fn relay(self, socket: &SocketPath) -> io::Result<()> {
         let mut server = &socket.connect()?;
-        server.set_read_timeout(Some(RELAY_PATIENCE))?;
-        server
-            .write_all(format!("{}\r\nConnection: close\r\n\r\n", self.request_line).as_bytes())?;
+        server.set_read_timeout(Some(RELAY_TIMEOUT))?;
+        let request = format!("{}\r\nConnection: close\r\n\r\n", self.request_line);
+        server.write_all(request.as_bytes())?;
         let mut response = Vec::new();
         server.read_to_end(&mut response)?;
         // tiny_http will not send this header, and without it clients reuse the connection.
@@ -124,7 +125,7 @@ impl Scrape {
             .next()
             .unwrap_or_default();
         let response = [status, b"Connection: close\r\n", &response[status.len()..]].concat();
-        self.client.set_write_timeout(Some(RELAY_PATIENCE))?;
+        self.client.set_write_timeout(Some(RELAY_TIMEOUT))?;
         (&self.client).write_all(&response)
     }
 }
@@ -147,13 +148,10 @@ impl Guard for Requests {
         let is_http_1 = |line: &str| {
             line.is_ascii() && matches!(line.split(' ').nth(2), Some("HTTP/1.0" | "HTTP/1.1"))
         };
+        let request_line = text.lines().next().unwrap_or_default();
         if !text.lines().any(str::is_empty) {
             Verdict::Undecided
-        } else if text
-            .lines()
-            .next()
-            .is_some_and(|line| is_http_1(line.trim()))
-        {
+        } else if is_http_1(request_line.trim()) {
             Verdict::Admit
         } else {
             Verdict::Reject
@@ -180,8 +178,8 @@ pub(crate) fn offer_metrics(
     }
 }
 
-/// Returns the port that it got. Failing is only a warning, because the processes of a shell loop
-/// share the variable.
+/// Serves metrics, and returns the port. A failure is only a warning, because workers that a shell
+/// loop starts are all given the same port.
 pub(crate) fn try_metrics(
     host: Option<&str>,
     port: u16,

@@ -20,31 +20,27 @@ pub(crate) fn greet(stream: &Stream, token: &Token, name: &str, hello: &Hello) -
         .map_err(|cause| Error::io(name, cause))?
 }
 
-/// Joins the head at `address`, trying for `patience`, because roles start in any order.
+/// Joins the head at `address`, trying for `timeout`, because roles start in any order.
 pub(crate) fn join(
     address: &str,
     token: &Token,
-    patience: Duration,
+    timeout: Duration,
     mut hello: impl FnMut(&Stream) -> Hello,
 ) -> Result<(Stream, Welcome)> {
-    let (deadline, mut pause) = (Instant::now() + patience, FIRST_PAUSE);
+    let deadline = Instant::now() + timeout;
+    let mut pause = FIRST_PAUSE;
+    let name = format!("the head at {address}");
+    let mut attempt = || -> Result<_> {
+        let stream = address::connect(address)?;
+        let welcome = greet(&stream, token, &name, &hello(&stream))?;
+        Ok((stream, welcome))
+    };
     loop {
-        let joined = address::connect(address)
-            .map_err(Error::from)
-            .and_then(|stream| {
-                let welcome = greet(
-                    &stream,
-                    token,
-                    &format!("the head at {address}"),
-                    &hello(&stream),
-                )?;
-                Ok((stream, welcome))
-            });
-        match joined {
+        match attempt() {
             Err(cause) if cause.kind() == ErrorKind::Io && Instant::now() >= deadline => {
-                let time = match patience {
+                let time = match timeout {
                     Duration::ZERO => String::new(),
-                    _ => format!(" within {patience:?} (DISTA_CONNECT_TIMEOUT)"),
+                    _ => format!(" within {timeout:?} (DISTA_CONNECT_TIMEOUT)"),
                 };
                 let text = format!(
                     "no head answered at {address}{time}: {cause}; start one with `dista head` or \

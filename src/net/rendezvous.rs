@@ -62,7 +62,8 @@ impl Rendezvous {
     /// Removes what killed processes have left: sockets that nobody has open, and their folders.
     pub(crate) fn sweep(&self) {
         for entry in fs::read_dir(self.path("")).into_iter().flatten().flatten() {
-            let (name, path) = (entry.file_name(), entry.path());
+            let name = entry.file_name();
+            let path = entry.path();
             let is_old = || {
                 let made = entry.metadata().and_then(|metadata| metadata.modified());
                 made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age > SWEEP_AGE))
@@ -82,7 +83,7 @@ impl Rendezvous {
     }
 }
 
-/// A live listener turns a datagram socket down for its type, and never notices the attempt.
+/// Probes with a datagram socket. A live listener gives another error, and notices nothing.
 fn is_abandoned(socket: &Path) -> bool {
     let attempt = UnixDatagram::unbound().and_then(|probe| probe.connect(socket));
     attempt.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)

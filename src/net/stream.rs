@@ -12,7 +12,7 @@ use crate::util::uninterrupted;
 
 /// Lets a burst of inline values leave in one write. The kernel may grant less.
 const UNIX_SEND_BUFFER_BYTES: usize = 4 << 20;
-/// For a long stream. The kernel then reuses a few warm pages, where a larger buffer takes cold ones.
+/// For large values. With a small buffer the kernel reuses a few warm pages, which is faster.
 const UNIX_STREAM_BUFFER_BYTES: usize = 128 << 10;
 
 /// A connected socket.
@@ -46,14 +46,10 @@ impl Stream {
 
     /// Prepares it to carry large values. TCP sizes its own buffers.
     pub(crate) fn expect_bulk(&self) -> io::Result<()> {
-        let Self::Unix(socket) = self else {
-            return Ok(());
-        };
-        Ok(socket::setsockopt(
-            socket,
-            sockopt::SndBuf,
-            &UNIX_STREAM_BUFFER_BYTES,
-        )?)
+        if let Self::Unix(socket) = self {
+            socket::setsockopt(socket, sockopt::SndBuf, &UNIX_STREAM_BUFFER_BYTES)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
@@ -70,14 +66,11 @@ impl Stream {
 
     fn send(&self, bytes: &[u8], flags: MsgFlags) -> io::Result<usize> {
         // The program may not ignore SIGPIPE, and a guest must not change that.
-        Ok(socket::send(
-            self.as_fd().as_raw_fd(),
-            bytes,
-            flags | MsgFlags::MSG_NOSIGNAL,
-        )?)
+        let flags = flags | MsgFlags::MSG_NOSIGNAL;
+        Ok(socket::send(self.as_fd().as_raw_fd(), bytes, flags)?)
     }
 
-    /// Fails only on a socket that has already ended, which is what the caller wants.
+    /// Ignores a failure, which only means that the connection has already ended.
     pub(crate) fn shutdown(&self, how: Shutdown) {
         let _ = either!(Self, self, socket => socket.shutdown(how));
     }

@@ -80,14 +80,12 @@ impl Token {
 fn default_file() -> Option<PathBuf> {
     let xdg = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
     let folder = xdg.filter(|path| path.is_absolute());
-    Some(
-        folder
-            .or_else(|| Some(std::env::home_dir()?.join(".config")))?
-            .join("dista/token"),
-    )
+    let folder = folder.or_else(|| Some(std::env::home_dir()?.join(".config")))?;
+    Some(folder.join("dista/token"))
 }
 
-/// Roles start together, so the file appears whole or not at all, and the first one stays.
+/// Several processes may do this at once. The file appears whole or not at all, and the first
+/// process to link it wins.
 fn create_if_missing(file: &Path) -> io::Result<()> {
     if file.try_exists()? {
         return Ok(());

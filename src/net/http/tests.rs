@@ -114,7 +114,8 @@ fn silent_clients_cost_little_and_block_no_scrape() {
     }
     let address = start();
     assert!(ask(address, SCRAPE).ends_with(METRICS));
-    let (threads, descriptors) = (count("task"), count("fd"));
+    let threads = count("task");
+    let descriptors = count("fd");
     let silent: Vec<_> = (0..500)
         .map(|_| TcpStream::connect(address).unwrap())
         .collect();
