@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 pub(crate) const DEFAULT_PORT: u16 = 6390;
 /// The most workers in local mode, and the most slots in a worker.
 const MAX_PARALLELISM: usize = 4096;
-/// A longer time is taken as this one, which any clock can add.
+/// Longer times are cut to this, so that adding one to an `Instant` cannot overflow.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// A part that a process plays in a cluster, other than driving it.
@@ -164,31 +164,32 @@ impl std::ops::Deref for Config {
 
 impl Config {
     pub(crate) fn new(mut settings: Builder) -> Result<Self> {
-        // The two are one choice, so a file from the builder wins over DISTA_TOKEN as well.
+        // A token file that the builder names wins over DISTA_TOKEN too.
         let prefers_file = settings.token.is_none() && settings.token_file.is_some();
         settings.fill_from_environment()?;
-        settings.token.take_if(|_| prefers_file);
+        if prefers_file {
+            settings.token = None;
+        }
         settings.head = settings.head.as_deref().map(head_address).transpose()?;
         settings.bind = settings.bind.as_deref().map(bind_host).transpose()?;
-        let require = |holds: bool, rule: &str| holds.then_some(()).ok_or(Error::config(rule));
-        require(
-            settings
-                .workers
-                .is_none_or(|workers| (1..=MAX_PARALLELISM).contains(&workers)),
-            &format!("workers must be from 1 to {MAX_PARALLELISM}"),
-        )?;
-        require(
-            settings
-                .worker_slots
-                .is_none_or(|slots| slots <= MAX_PARALLELISM),
-            &format!("DISTA_WORKER_SLOTS must be at most {MAX_PARALLELISM}"),
-        )?;
-        require(
-            settings
-                .keepalive
-                .is_none_or(|time| time >= Duration::from_millis(100)),
-            "DISTA_KEEPALIVE_SECONDS must be at least 100ms",
-        )?;
+        if let Some(workers) = settings.workers
+            && !(1..=MAX_PARALLELISM).contains(&workers)
+        {
+            let rule = format!("workers must be from 1 to {MAX_PARALLELISM}");
+            return Err(Error::config(rule));
+        }
+        if let Some(slots) = settings.worker_slots
+            && slots > MAX_PARALLELISM
+        {
+            let rule = format!("DISTA_WORKER_SLOTS must be at most {MAX_PARALLELISM}");
+            return Err(Error::config(rule));
+        }
+        if let Some(keepalive) = settings.keepalive
+            && keepalive < Duration::from_millis(100)
+        {
+            let rule = "DISTA_KEEPALIVE_SECONDS must be at least 100ms";
+            return Err(Error::config(rule));
+        }
         Ok(Self(settings))
     }
 

@@ -111,26 +111,18 @@ pub fn decide(
     let is_short =
         want > have && (is_urgent || demand.tasks_ready > 0 || demand.actors_waiting > 0);
     let short_since = if short_since == 0.0 { now } else { short_since };
-    let wait = Decision {
+    let mut decision = Decision {
         want,
         ..Decision::default()
     };
     if !is_short {
-        Decision {
-            drain: demand.surplus(policy, want, pending),
-            ..wait
-        }
+        decision.drain = demand.surplus(policy, want, pending);
     } else if is_urgent || now - short_since >= policy.up_after {
-        Decision {
-            start: (want - have).min(policy.max_step),
-            ..wait
-        }
+        decision.start = (want - have).min(policy.max_step);
     } else {
-        Decision {
-            short_since,
-            ..wait
-        }
+        decision.short_since = short_since;
     }
+    decision
 }
 
 impl Demand {

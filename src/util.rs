@@ -47,10 +47,14 @@ pub struct Printable<'a>(pub &'a str);
 
 impl Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c.is_control() {
-            true => c.escape_default().fmt(f),
-            false => f.write_char(c),
-        })
+        for c in self.0.chars() {
+            if c.is_control() {
+                c.escape_default().fmt(f)?;
+            } else {
+                f.write_char(c)?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -88,11 +88,12 @@ impl<'a> Actor<'a> {
 
     /// The handle's counterpart of `function`.
     fn function(&self, function: &ImplItemFn) -> Result<TokenStream> {
-        let signature = Signature::parse(&syn::parse2(
-            self.spell_out(function.sig.to_token_stream()),
-        )?)?;
-        let (Signature { name, value, .. }, declared) = (&signature, self.declared);
-        let (call, made) = (private("call"), private("value"));
+        let spelled_out = self.spell_out(function.sig.to_token_stream());
+        let signature = Signature::parse(&syn::parse2(spelled_out)?)?;
+        let Signature { name, value, .. } = &signature;
+        let declared = self.declared;
+        let call = private("call");
+        let made = private("value");
         let table_name = &format!("{}::{}", self.name.unraw(), name.unraw());
         let callee = quote!(<#declared>::#name);
         let (generics, parameters) = signature.remote_parameters();
@@ -138,7 +139,8 @@ impl<'a> Actor<'a> {
                 .iter()
                 .any(|name| attribute.path().is_ident(name))
         };
-        let (attributes, visibility) = (function.attrs.iter().filter(is_kept), &function.vis);
+        let attributes = function.attrs.iter().filter(is_kept);
+        let visibility = &function.vis;
         Ok(quote!(#(#attributes)* #visibility #remote))
     }
 

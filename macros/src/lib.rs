@@ -48,12 +48,14 @@ fn beside<T: syn::parse::Parse>(
     expand: fn(&T) -> syn::Result<Tokens>,
     added_type: fn(&T) -> Option<syn::Ident>,
 ) -> TokenStream {
-    let (options, item) = (Tokens::from(options), Tokens::from(item));
+    let options = Tokens::from(options);
+    let item = Tokens::from(item);
     let parsed = syn::parse2(item.clone()).map_err(|error| syn::Error::new(error.span(), PLACES));
     let name = parsed.as_ref().ok().and_then(added_type);
-    let added = match options.is_empty() {
-        true => parsed.and_then(|parsed| expand(&parsed)),
-        false => Err(syn::Error::new_spanned(options, NO_OPTIONS)),
+    let added = if options.is_empty() {
+        parsed.and_then(|parsed| expand(&parsed))
+    } else {
+        Err(syn::Error::new_spanned(options, NO_OPTIONS))
     };
     let added = match (added.map_err(syn::Error::into_compile_error), name) {
         (Err(error), Some(name)) => quote!(#[allow(warnings)] pub type #name = [(); #error];),

@@ -13,7 +13,7 @@ pub(crate) struct Signature {
     pub(crate) name: Ident,
     takes_client: bool,
     parameters: Vec<Parameter>,
-    /// What a ref to the result is a ref to.
+    /// The `T` of the `ObjectRef<T>` that a call returns.
     pub(crate) value: Type,
     is_fallible: bool,
 }
@@ -58,7 +58,7 @@ impl Signature {
             None => (returned, false),
         };
         refuse_unsendable(&value, Place::Result)?;
-        // Last, because a lifetime is better explained as a borrow.
+        // This comes last, because the error about a borrow explains a lifetime better.
         if !signature.generics.params.is_empty() {
             return Err(Error::new_spanned(&signature.generics, GENERIC));
         }
@@ -106,7 +106,9 @@ impl Signature {
             persistence,
             finish,
         } = entry;
-        let (call, client, value) = (private("call"), private("client"), private("value"));
+        let call = private("call");
+        let client = private("client");
+        let value = private("value");
         let locals: Vec<_> = (0..self.parameters.len())
             .map(|n| private(&format!("argument{n}")))
             .collect();
@@ -146,14 +148,17 @@ impl Signature {
 
     /// A `Submission` of `function` with the remote function's parameters bound.
     pub(crate) fn submission(&self, function: &TokenStream) -> TokenStream {
-        let (client, names) = (private("client"), self.parameters.iter().map(|p| &p.name));
+        let client = private("client");
+        let names = self.parameters.iter().map(|p| &p.name);
         let values = self.parameters.iter().map(|parameter| &parameter.value);
         quote!(::dista::__private::Function::call(#function, #client)#(.with::<#values, _>(&#names))*)
     }
 
     /// Gives the function's value as the call's result.
     pub(crate) fn give(&self) -> TokenStream {
-        let (call, value, returned) = (private("call"), private("value"), &self.value);
+        let call = private("call");
+        let value = private("value");
+        let returned = &self.value;
         self.with_result(quote_spanned! {returned.span()=> {
             let result = #value;
             ::dista::__private::Type::<#returned>::THIS.give(#call, result)
@@ -171,8 +176,10 @@ impl Signature {
         self.with_result(quote!(#submission.#send(#to)))
     }
 
-    /// Both ends need a result that can be sent. If it cannot, the compiler reports only the first
-    /// failure at one span in a body, and only one of two equal reports: this check's.
+    /// Puts a check that the result can be sent before `code`, so that the user sees one error.
+    ///
+    /// The compiler reports only the first failure at a span in each body, which is this check's.
+    /// The caller's and the worker's reports are then equal, and it merges them.
     fn with_result(&self, code: TokenStream) -> TokenStream {
         let returned = &self.value;
         quote_spanned! {returned.span()=>
@@ -183,15 +190,17 @@ impl Signature {
 
     /// The value of `invoke`, or an early return with its error.
     pub(crate) fn unwrapped(&self, invoke: TokenStream) -> TokenStream {
-        let (error, returned) = (private("error"), &self.value);
-        match self.is_fallible {
-            true => quote_spanned! {returned.span()=>
+        let error = private("error");
+        let returned = &self.value;
+        if self.is_fallible {
+            quote_spanned! {returned.span()=>
                 #invoke.map_err(|#error| (&&&::dista::__private::Failure::new(#error)).convert())?
-            },
-            false => quote_spanned! {returned.span()=> {
+            }
+        } else {
+            quote_spanned! {returned.span()=> {
                 ::dista::__private::Type::<#returned>::THIS.refuse_result();
                 #invoke
-            }},
+            }}
         }
     }
 }
@@ -235,7 +244,8 @@ impl Parameter {
     }
 
     fn take(&self) -> TokenStream {
-        let (call, value) = (private("call"), &self.value);
+        let call = private("call");
+        let value = &self.value;
         let take =
             quote_spanned!(value.span()=> ::dista::__private::Type::<#value>::THIS.take(#call));
         if self.is_shared {

@@ -23,7 +23,8 @@ pub(crate) fn task(function: &ItemFn) -> Result<TokenStream> {
         return Err(Error::new_spanned(receiver, text));
     }
     let signature = Signature::parse(&function.sig)?;
-    let (Signature { name, value, .. }, visibility) = (&signature, &function.vis);
+    let Signature { name, value, .. } = &signature;
+    let visibility = &function.vis;
     let entry = signature.entry(Entry {
         table_name: &name.unraw().to_string(),
         callee: quote!(#name),
@@ -34,7 +35,8 @@ pub(crate) fn task(function: &ItemFn) -> Result<TokenStream> {
     let (generics, parameters) = signature.remote_parameters();
     let submission = signature.submission(&quote!(Self::entry()));
     let send = signature.send(&submission, "task", TokenStream::new());
-    let (markers, count) = (signature.markers(), private("count"));
+    let markers = signature.markers();
+    let count = private("count");
     let doc = format!("Remote calls of [`{}()`].", name.unraw());
     Ok(quote! {
         #[doc = #doc]
@@ -74,10 +76,8 @@ pub(crate) fn setup(function: &ItemFn) -> Result<TokenStream> {
         ));
     }
     let name = &signature.name;
-    let (text, result) = (
-        name.unraw().to_string(),
-        signature.unwrapped(quote!(#name())),
-    );
+    let text = name.unraw().to_string();
+    let result = signature.unwrapped(quote!(#name()));
     let run = quote_spanned!(name.span()=> || ::core::result::Result::Ok(#result));
     Ok(quote! {
         #[allow(unused_imports, clippy::all, clippy::pedantic)]

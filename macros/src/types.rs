@@ -35,9 +35,10 @@ pub(crate) fn refuse_unsendable(declared: &Type, place: Place) -> Result<()> {
              `Vec<T>` a `Vec`, slice or array of refs"
         }
         (other, _) => {
-            return children(other)
-                .into_iter()
-                .try_for_each(|part| refuse_unsendable(part, place));
+            for part in children(other) {
+                refuse_unsendable(part, place)?;
+            }
+            return Ok(());
         }
     };
     Err(Error::new_spanned(declared, text))
