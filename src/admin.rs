@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::config::{Builder, Config, DEFAULT_PORT};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::Origin;
+use crate::id::PeerId;
 use crate::net::frame;
 use crate::net::join::join;
 use crate::net::stream::Stream;
@@ -87,7 +87,7 @@ impl Builder {
             .clone()
             .unwrap_or_else(|| format!("localhost:{DEFAULT_PORT}"));
         let hello = |_: &Stream| Hello {
-            origin: Origin::random(),
+            peer: PeerId::random(),
             role: Role::Admin,
         };
         let (stream, welcome) = join(&address, &Token::find(&config)?, Duration::ZERO, hello)?;

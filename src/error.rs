@@ -3,7 +3,6 @@
 mod cause;
 #[cfg(test)]
 mod tests;
-#[cfg_attr(not(test), expect(dead_code, reason = "no message uses it yet"))]
 pub(crate) mod wire;
 
 use std::borrow::Cow;

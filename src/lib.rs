@@ -36,6 +36,8 @@ mod registry;
 mod runtime;
 pub mod scale;
 mod shm;
+#[cfg(test)]
+mod simulation;
 mod trace;
 mod transfer;
 mod util;
@@ -58,8 +60,9 @@ pub use self::runtime::Runtime;
 pub mod __private {
     pub use {linkme, serde};
 
-    pub use crate::client::ActorId;
+    pub use crate::client::Handle;
     pub use crate::config::time as parse_time;
+    pub use crate::id::ActorId;
     pub use crate::registry::{FUNCTIONS, Failure, Function, Parts, SETUPS, Setup, Type};
     pub use crate::util::{Printable, counted};
 

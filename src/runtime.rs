@@ -9,7 +9,7 @@ use crate::checkpoint::Checkpoints;
 use crate::client::{Client, IdSource, Session};
 use crate::config::{Builder, Config, Role};
 use crate::error::{Error, Result};
-use crate::id::Origin;
+use crate::id::PeerId;
 use crate::local::LocalCluster;
 use crate::net::join::{greet, join};
 use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous};
@@ -22,7 +22,7 @@ use crate::transfer::Holder;
 use crate::{head, registry, worker};
 
 /// The longest that the last calls of a burst stay unsent, if the program then does something else.
-const NAP: Duration = Duration::from_millis(1);
+const PUMP_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A driver: the process that submits work. It derefs to [`Client`].
 ///
@@ -45,9 +45,10 @@ impl Runtime {
     }
 
     fn drive(config: &Config) -> Result<Self> {
-        let (origin, build) = (Origin::random(), registry::build(config)?);
+        let peer = PeerId::random();
+        let build = registry::build(config)?;
         let hello = Hello {
-            origin,
+            peer,
             role: protocol::Role::Driver(Member::this_process(build.clone(), config)),
         };
         let Connection {
@@ -63,7 +64,7 @@ impl Runtime {
         };
 
         let contact = Contact {
-            origin,
+            peer,
             address: None,
         };
         let holder = Holder {
@@ -74,7 +75,7 @@ impl Runtime {
             shm: config.shm(),
         };
         let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
-        let pump = Some(session.uplink.start(session.clone(), NAP)?);
+        let pump = Some(session.uplink.start(session.clone(), PUMP_INTERVAL)?);
         let mut options = Options {
             retries: config.task_retries(),
             timeout_micros: None,
@@ -82,7 +83,7 @@ impl Runtime {
         if let Some(limit) = config.task_timeout() {
             options.set_timeout(limit);
         }
-        let client = Client::new(session, IdSource::new(origin, 0), options, None);
+        let client = Client::new(session, IdSource::new(peer.into(), 0), options, None);
         let runtime = Self {
             client,
             pump,
@@ -95,7 +96,8 @@ impl Runtime {
     }
 
     fn await_workers(&self, config: &Config) -> Result<()> {
-        let (start, wanted) = (Instant::now(), config.worker_count());
+        let start = Instant::now();
+        let wanted = config.worker_count();
         while self.stats()?.workers.len() < wanted {
             if start.elapsed() > config.connect_timeout().max(Duration::from_secs(5)) {
                 return Err(Error::io(

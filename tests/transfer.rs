@@ -148,7 +148,7 @@ fn values_cross_over_ipv6() {
 fn an_address_that_nobody_can_reach_is_named_in_the_error() {
     let cluster = Cluster::start();
     // It listens on 127.0.0.1 alone, so this port of loopback is closed.
-    let _holder = worker_on(&cluster, "far", &[("DISTA_ADVERTISE", "127.0.0.2")]);
+    let holder = worker_on(&cluster, "far", &[("DISTA_ADVERTISE", "127.0.0.2")]);
     let rt = cluster.driver();
     let address = cluster.stats().workers.remove(0).address;
     assert!(address.starts_with("127.0.0.2:"));
@@ -162,12 +162,18 @@ fn an_address_that_nobody_can_reach_is_named_in_the_error() {
     assert_fails(rt.get(&value), ErrorKind::Io, &address);
     assert_fails(rt.get(&value), ErrorKind::Io, "DISTA_ADVERTISE");
     let _reader = cluster.worker();
-    assert_fails(
-        rt.get(&read::remote(&rt, &value, 1)),
-        ErrorKind::Io,
-        &address,
-    );
+    let reading = read::remote(&rt, &value, 1);
+    let names_it = |worker: &dista::WorkerStats| {
+        worker
+            .problem
+            .as_ref()
+            .is_some_and(|why| why.contains(&address))
+    };
+    until("the reader gives up", || {
+        cluster.stats().workers.iter().any(names_it)
+    });
     gate.open();
+    assert_eq!(rt.get(&reading).unwrap().pid, holder.pid());
     assert_eq!(cluster.stats().workers.len(), 2);
 }
 

@@ -52,8 +52,8 @@ pub(crate) fn actor(block: &ItemImpl) -> Result<TokenStream> {
         #[serde(crate = "::dista::__private::serde", transparent)]
         pub struct #handle(::dista::__private::ActorId);
 
-        impl ::dista::ActorHandle for #handle {
-            fn actor_id(self) -> ::dista::__private::ActorId {
+        impl ::dista::__private::Handle for #handle {
+            fn actor_id(&self) -> ::dista::__private::ActorId {
                 self.0
             }
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Session;
 use crate::codec::Encoded;
 use crate::error::Result;
-use crate::id::Id;
+use crate::id::ObjectId;
 use crate::protocol::{Answer, Contact, Query, Value};
 use crate::transfer::Keep;
 
@@ -17,28 +17,21 @@ const ATTEMPTS: u32 = 2;
 struct Fetch {
     holder: Contact,
     positions: Vec<usize>,
-    ids: Vec<Id>,
+    ids: Vec<ObjectId>,
 }
 
 impl Session {
     #[inline]
-    pub(crate) fn load_one(&self, id: Id, value: Value) -> Result<Encoded> {
+    pub(crate) fn load_one(&self, id: ObjectId, value: Value) -> Result<Encoded> {
         match value {
             Value::Inline(bytes) => Ok(Encoded::Inline(bytes)),
             stored => self.load(vec![(id, stored)], Keep::No).remove(0),
         }
     }
 
-    /// Whether `load` would need no other process.
-    pub(crate) fn has_at_hand(&self, values: &[(Id, Value)]) -> bool {
-        values
-            .iter()
-            .all(|(id, value)| value.stored().is_none() || self.exchange.has(*id))
-    }
-
     /// The bytes of each value, in order. A failed fetch is referred to the head, which knows
     /// whether the value has moved or is lost.
-    pub(crate) fn load(&self, values: Vec<(Id, Value)>, keep: Keep) -> Vec<Result<Encoded>> {
+    pub(crate) fn load(&self, values: Vec<(ObjectId, Value)>, keep: Keep) -> Vec<Result<Encoded>> {
         let mut loaded = Vec::with_capacity(values.len());
         let mut fetches = BTreeMap::new();
         let route = |fetches: &mut BTreeMap<_, Fetch>, position, id, value, attempt: u32| {
@@ -53,7 +46,10 @@ impl Session {
             if found.is_none() {
                 let holder = stored.holder;
                 // Each process takes the holders in an order of its own, so none is mobbed.
-                let key = (attempt, holder.origin.0 ^ self.exchange.origin().0);
+                let key = (
+                    attempt,
+                    holder.peer.number() ^ self.exchange.peer().number(),
+                );
                 let fetch = fetches.entry(key).or_insert(Fetch {
                     holder,
                     positions: vec![],
@@ -91,7 +87,7 @@ impl Session {
                 let has_stayed = |value: &Value| {
                     value
                         .stored()
-                        .is_some_and(|now| now.holder.origin == holder.origin)
+                        .is_some_and(|now| now.holder.peer == holder.peer)
                 };
                 match now {
                     Err(error) => loaded[position] = Some(Err(error)),
@@ -109,12 +105,12 @@ impl Session {
             .collect()
     }
 
-    fn locate(&self, holder: &Contact, failed: &[(usize, Id)]) -> Vec<Result<Value>> {
+    fn locate(&self, holder: &Contact, failed: &[(usize, ObjectId)]) -> Vec<Result<Value>> {
         if failed.is_empty() {
             return Vec::new();
         }
         let query = Query::Locate {
-            holder: holder.origin,
+            holder: holder.peer,
             ids: failed.iter().map(|&(_, id)| id).collect(),
         };
         self.ask(query).map_or_else(

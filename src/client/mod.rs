@@ -1,15 +1,17 @@
 //! What drivers, tasks and actors call.
 
 mod argument;
-mod chores;
+mod background;
 mod handle;
 mod load;
 mod object_ref;
+mod quota;
 mod scope;
 mod session;
 mod submit;
-mod table;
+pub(crate) mod table;
 mod waiting;
+mod watch;
 
 use std::fmt;
 use std::num::NonZeroU64;
@@ -19,14 +21,14 @@ use std::time::Duration;
 
 pub use self::argument::Argument;
 pub(crate) use self::argument::Binding;
-pub use self::handle::{ActorHandle, ActorId};
+pub use self::handle::{ActorHandle, Handle};
 pub use self::object_ref::{ObjectRef, Refs};
 use self::scope::Scope;
 pub(crate) use self::session::{Home, IdSource, Session};
 pub use self::submit::Submission;
 use crate::codec::{self, Data};
 use crate::error::Result;
-use crate::id::Id;
+use crate::id::{JobId, ObjectId, Owner};
 use crate::protocol::{Answer, Options, Parent, Query, Stats, ToHead, Value};
 use crate::util::warn;
 
@@ -91,9 +93,11 @@ impl Client {
     }
 
     /// Makes `id` known, here and at the head, as a result that needs no call.
-    fn register(&self, id: Id, outcome: Result<Value>) {
-        let is_actors = id.origin != self.session.exchange.origin();
-        let must_outlive_us = is_actors && matches!(outcome, Ok(Value::Stored(_)));
+    fn register(&self, id: ObjectId, outcome: Result<Value>) {
+        let must_outlive_us = matches!(
+            (id.owner(), &outcome),
+            (Owner::Actor(_), Ok(Value::Stored(_)))
+        );
         self.session.table().insert_settled(id, outcome.clone());
         let parent = self.parent.map(|parent| parent.call);
         self.session.uplink.send_soon(&ToHead::Put {
@@ -101,7 +105,7 @@ impl Client {
             outcome,
             parent,
         });
-        if must_outlive_us && let Err(cause) = self.session.ask(Query::Entrust(id)) {
+        if must_outlive_us && let Err(cause) = self.session.ask(Query::Replicate(id)) {
             warn(format_args!(
                 "dista worker: an actor's value would be lost with me: {cause}"
             ));
@@ -110,21 +114,27 @@ impl Client {
 
     /// Frees results, each once no pending task needs it. A later `get` is `Released`.
     pub fn release(&self, refs: &(impl Refs + ?Sized)) {
-        refs.claims().for_each(|claim| claim.release());
+        for claim in refs.claims() {
+            claim.release();
+        }
     }
 
     /// Cancels calls that have not finished, and with them their children and dependants.
     ///
     /// Work that has not started never does. Work that has sees [`is_cancelled`](Self::is_cancelled).
     pub fn cancel(&self, refs: &(impl Refs + ?Sized)) {
-        refs.claims().for_each(|claim| claim.cancel());
+        for claim in refs.claims() {
+            claim.cancel();
+        }
         self.session.uplink.flush();
     }
 
     /// Inside a task: whether nobody wants its result any more. Always false elsewhere.
+    ///
+    /// A task that has waited, and has long wanted its slot back, may be given a turn meanwhile.
     pub fn is_cancelled(&self) -> bool {
         let running = self.session.home().zip(self.parent);
-        running.is_some_and(|(home, parent)| home.is_cancelled(parent.call))
+        running.is_some_and(|(home, parent)| Arc::clone(home).is_cancelled(parent.call))
     }
 
     /// Waits for a result, and says where it is: `None` if it is small, and so is already here.
@@ -151,12 +161,11 @@ impl Client {
 
     /// Writes this driver's finished calls as a Chrome trace, for Perfetto. Returns their number.
     pub fn timeline(&self, path: impl AsRef<Path>) -> Result<usize> {
-        let driver = self
-            .parent
-            .map_or(self.ids.origin(), |parent| parent.driver);
+        let own = JobId::started_by(self.session.exchange.peer());
+        let job = self.parent.map_or(own, |parent| parent.job);
         let timeline = self
             .session
-            .ask(Query::Timeline(Some(driver)))?
+            .ask(Query::Timeline(Some(job)))?
             .into_timeline();
         crate::trace::write(&timeline, path.as_ref())
     }

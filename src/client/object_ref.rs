@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Session;
 use crate::codec::{self, Data, Source};
 use crate::error::{Error, Result};
-use crate::id::Id;
+use crate::id::ObjectId;
 use crate::protocol::ToHead;
 
 /// A result that exists, or will.
@@ -21,12 +21,12 @@ pub struct ObjectRef<T> {
 /// Keeps one result from being released.
 pub struct Claim {
     session: Arc<Session>,
-    id: Id,
+    id: ObjectId,
 }
 
 impl<T> ObjectRef<T> {
     #[inline]
-    pub(super) fn new<How>(session: &Arc<Session>, id: Id) -> Self
+    pub(super) fn new<How>(session: &Arc<Session>, id: ObjectId) -> Self
     where
         T: Data<How>,
     {
@@ -38,27 +38,27 @@ impl<T> ObjectRef<T> {
 }
 
 impl Claim {
-    pub(super) fn new(session: &Arc<Session>, id: Id) -> Self {
+    pub(super) fn new(session: &Arc<Session>, id: ObjectId) -> Self {
         Self {
             session: Arc::clone(session),
             id,
         }
     }
 
-    pub(super) fn id(&self) -> Id {
+    pub(super) fn id(&self) -> ObjectId {
         self.id
     }
 
     /// The id, which means something only in the session that made it.
     #[inline]
-    pub(super) fn id_in(&self, session: &Session) -> Result<Id> {
-        match std::ptr::eq(&*self.session, session) {
-            true => Ok(self.id),
-            false => Err(Error::config(format!(
+    pub(super) fn id_in(&self, session: &Session) -> Result<ObjectId> {
+        if !std::ptr::eq(&*self.session, session) {
+            return Err(Error::config(format!(
                 "result {} belongs to another runtime",
                 self.id
-            ))),
+            )));
         }
+        Ok(self.id)
     }
 
     #[inline]
@@ -109,7 +109,7 @@ impl<T> fmt::Debug for ObjectRef<T> {
     }
 }
 
-/// One [`ObjectRef`], or a `Vec`, slice or array of them.
+/// One [`ObjectRef`], or a `Vec`, slice or array of them. Nothing else can implement this.
 pub trait Refs {
     #[doc(hidden)]
     fn claims(&self) -> impl Iterator<Item = &Claim>;

@@ -2,19 +2,19 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{ActorId, Client, Session};
-use crate::id::Id;
+use super::{Client, Session};
+use crate::id::{ActorId, ObjectId};
 use crate::protocol::ToHead;
 use crate::util::lock;
 
 #[derive(Default)]
 pub(super) struct Scope {
-    calls: Mutex<Vec<Id>>,
+    calls: Mutex<Vec<ObjectId>>,
     actors: Mutex<Vec<ActorId>>,
 }
 
 impl Scope {
-    pub(super) fn add_call(&self, id: Id, session: &Session) {
+    pub(super) fn add_call(&self, id: ObjectId, session: &Session) {
         let mut calls = lock(&self.calls);
         // A long scope remembers about as much as is unfinished.
         if calls.len() == calls.capacity() {
@@ -41,13 +41,12 @@ impl Drop for Guard<'_> {
     fn drop(&mut self) {
         let uplink = &self.outer.session.uplink;
         // Latest first, so that no call starts because the one before it has gone.
-        lock(&self.scope.calls)
-            .drain(..)
-            .rev()
-            .for_each(|id| uplink.send_soon(&ToHead::Cancel(id)));
-        lock(&self.scope.actors)
-            .drain(..)
-            .for_each(|actor| self.outer.kill(actor));
+        for id in lock(&self.scope.calls).drain(..).rev() {
+            uplink.send_soon(&ToHead::Cancel(id));
+        }
+        for actor in lock(&self.scope.actors).drain(..) {
+            self.outer.kill(actor);
+        }
         uplink.flush();
     }
 }

@@ -1,65 +1,67 @@
 //! One process's dealings with one head.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Instant;
 
-use super::chores::Chores;
-use super::table::Table;
+use super::background::Background;
+use super::table::{Quota, Sleeper, Table};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{Id, Origin};
+use crate::id::{CallId, Namespace, ObjectId};
 use crate::net::uplink::{Handler, Uplink, Waker};
-use crate::protocol::{Answer, FromHead, HolderOrder, HolderReport, Query, ToHead, WorkerOrder};
+use crate::protocol::{
+    Answer, FromHead, HolderOrder, HolderReport, Query, ToHead, Wait, WaitEnd, WorkerOrder,
+};
 use crate::transfer::{Exchange, Holder};
 use crate::util::{lock, warn};
 
 /// The worker in which a session lives, if it is not a driver's.
 pub(crate) trait Home: Send + Sync {
-    fn obey(self: Arc<Self>, order: WorkerOrder);
+    fn obey(&self, orders: &mut dyn Iterator<Item = WorkerOrder>);
+
+    /// All the orders that have come are in, so no task starts that one of them has cancelled.
+    fn orders_ended(self: Arc<Self>);
 
     /// Nobody will read this value again.
-    fn freed(&self, id: Id);
+    fn freed(&self, id: ObjectId);
 
     fn head_lost(&self, why: &str);
 
     /// As [`Handler::tick`].
     fn tick(self: Arc<Self>, now: Instant) -> Option<Instant>;
 
-    /// `call` is about to wait, for the result `on` if nothing else can wake it.
-    fn begin_wait(self: Arc<Self>, call: Id, on: Option<Id>) -> Result<()>;
+    /// One of `call`'s threads is about to wait. This and `end_wait` are called under the table's lock.
+    fn begin_wait(self: Arc<Self>, call: CallId, wait: Wait) -> Result<()>;
 
-    /// Returns once `call` may go on.
-    fn end_wait(&self, call: Id);
+    fn end_wait(self: Arc<Self>, call: CallId, end: WaitEnd);
 
-    fn is_cancelled(&self, call: Id) -> bool;
+    /// Returns once `call`, whose wait has ended, may go on.
+    fn await_slot(&self, call: CallId);
+
+    fn is_cancelled(self: Arc<Self>, call: CallId) -> bool;
 }
 
 /// Makes the ids of a process, or of an actor.
 pub(crate) struct IdSource {
-    origin: Origin,
+    namespace: Namespace,
     next: AtomicU64,
 }
 
 impl IdSource {
-    pub(crate) fn new(origin: Origin, next: u64) -> Arc<Self> {
+    pub(crate) fn new(namespace: Namespace, next: u64) -> Arc<Self> {
         Arc::new(Self {
-            origin,
+            namespace,
             next: next.into(),
         })
     }
 
-    pub(crate) fn origin(&self) -> Origin {
-        self.origin
-    }
-
     /// The first of `count` new ids.
     #[inline]
-    pub(super) fn take(&self, count: u32) -> Id {
-        Id {
-            origin: self.origin,
-            serial: self.next.fetch_add(count.into(), Relaxed),
-        }
+    pub(super) fn take(&self, count: u32) -> ObjectId {
+        self.namespace
+            .object(self.next.fetch_add(count.into(), Relaxed))
     }
 }
 
@@ -67,9 +69,41 @@ pub(crate) struct Session {
     this: Weak<Self>,
     pub(crate) uplink: Arc<Uplink>,
     pub(crate) exchange: Arc<Exchange>,
-    pub(crate) chores: Chores,
+    pub(crate) background: Background,
     table: Mutex<Table>,
     home: OnceLock<Arc<dyn Home>>,
+}
+
+/// The locked table. Before the lock is given up, those whose waits have ended are woken.
+pub(super) struct TableGuard<'a> {
+    session: &'a Session,
+    table: MutexGuard<'a, Table>,
+}
+
+impl Deref for TableGuard<'_> {
+    type Target = Table;
+
+    fn deref(&self) -> &Table {
+        &self.table
+    }
+}
+
+impl DerefMut for TableGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Table {
+        &mut self.table
+    }
+}
+
+impl Drop for TableGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        for sleeper in self.table.take_woken() {
+            match sleeper {
+                Sleeper::Thread(waker) => self.session.uplink.wake(&waker),
+                Sleeper::Call(call, end) => self.session.worker().end_wait(call, end),
+            }
+        }
+    }
 }
 
 impl Session {
@@ -77,9 +111,9 @@ impl Session {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             exchange: Exchange::new(holder, Arc::clone(&uplink)),
-            table: Table::new(Arc::clone(&uplink), config).into(),
+            table: Table::new(Quota::new(config.max_queued(), config.max_queued_bytes())).into(),
             uplink,
-            chores: Chores::new(),
+            background: Background::new(),
             home: OnceLock::new(),
         })
     }
@@ -92,9 +126,19 @@ impl Session {
         self.home.get()
     }
 
+    fn worker(&self) -> Arc<dyn Home> {
+        Arc::clone(
+            self.home()
+                .expect("only a worker has orders and running calls"),
+        )
+    }
+
     #[inline]
-    pub(super) fn table(&self) -> MutexGuard<'_, Table> {
-        lock(&self.table)
+    pub(super) fn table(&self) -> TableGuard<'_> {
+        TableGuard {
+            session: self,
+            table: lock(&self.table),
+        }
     }
 
     /// As [`Uplink::wait`].
@@ -113,7 +157,7 @@ impl Session {
     pub(crate) fn ask(&self, query: Query) -> Result<Answer> {
         let ticket = self.table().open_question();
         self.uplink.send(ToHead::Ask(ticket, query));
-        self.wait_forever(|waker| self.table().take_answer(ticket, waker))
+        self.wait_forever(|waker| self.table().take_answer(ticket, Some(waker)))
     }
 
     /// Ends a driver's session. Whatever is still pending fails.
@@ -135,7 +179,7 @@ impl Session {
             }
             HolderOrder::Adopt(values) => {
                 let session = self.this.upgrade().expect("we are alive");
-                self.chores.run(move || {
+                self.background.run(move || {
                     session
                         .uplink
                         .send(HolderReport::Adopted(session.exchange.adopt(&values)));
@@ -151,25 +195,34 @@ impl Session {
 
 impl Handler for Session {
     fn receive(&self, messages: &mut Vec<FromHead>) {
-        // Results come in runs, and each run shares one lock.
-        let mut table = None;
-        for message in messages.drain(..) {
-            if let FromHead::Settled(id, outcome) = message {
-                table
-                    .get_or_insert_with(|| self.table())
-                    .settle(id, outcome);
-                continue;
-            }
-            table = None;
+        // Results come in runs, and so do orders. Each run shares one lock.
+        let mut messages = messages.drain(..).peekable();
+        let mut had_orders = false;
+        while let Some(message) = messages.next() {
             match message {
+                FromHead::Settled(id, settlement) => {
+                    let mut table = self.table();
+                    table.settle(id, settlement);
+                    while let Some((id, settlement)) =
+                        messages.next_if_map(FromHead::into_settlement)
+                    {
+                        table.settle(id, settlement);
+                    }
+                }
                 FromHead::Worker(order) => {
-                    self.home().cloned().expect("sent to workers").obey(order)
+                    let rest =
+                        std::iter::from_fn(|| messages.next_if_map(FromHead::into_worker_order));
+                    self.worker().obey(&mut std::iter::once(order).chain(rest));
+                    had_orders = true;
                 }
                 FromHead::Holder(order) => self.obey(order),
                 FromHead::Answer(ticket, answer) => self.table().answer(ticket, *answer),
                 FromHead::Notice(text) => warn(format_args!("dista: {text}")),
-                FromHead::Heartbeat | FromHead::Supervisor(_) | FromHead::Settled(..) => {}
+                FromHead::Heartbeat | FromHead::Supervisor(_) => {}
             }
+        }
+        if had_orders {
+            self.worker().orders_ended();
         }
     }
 

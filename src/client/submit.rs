@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::argument::Binding;
 use super::object_ref::Claim;
 use super::table::Charge;
-use super::{ActorId, Argument, Client, ObjectRef};
+use super::{Argument, Client, ObjectRef};
 use crate::codec::{self, Data, Fault, Scratch, Sink};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{Id, Origin};
+use crate::id::{ActorId, CallId, ObjectId};
 use crate::protocol::{
     Call, FunctionId, MAX_INLINE_BYTES, MAX_INPUTS, MAX_RESULTS, Shape, Target, ToHead,
 };
@@ -21,7 +21,7 @@ pub struct Submission<'a> {
     client: &'a Client,
     function: FunctionId,
     arguments: Scratch,
-    inputs: Vec<Id>,
+    inputs: Vec<ObjectId>,
     /// Large arguments, which are put for the length of this call.
     stored: Vec<Claim>,
     stored_bytes: u64,
@@ -114,7 +114,7 @@ impl<'a> Submission<'a> {
             return vec![self.task(); count.min(MAX_INPUTS)];
         }
         let shape = Shape::Parts(count as u32);
-        let parts = self.send(Target::Task(shape)).parts(shape.results());
+        let parts = self.send(Target::Task(shape)).results(shape.results());
         let mut parts: Vec<_> = parts.map(|id| ObjectRef::new(session, id)).collect();
         parts.truncate(count);
         parts
@@ -126,8 +126,8 @@ impl<'a> Submission<'a> {
         let constructor = self.send(Target::Constructor {
             checkpoint_every: client.checkpoint_every,
         });
-        drop(Claim::new(&client.session, constructor));
-        let actor = ActorId(Origin::of_actor(constructor));
+        drop(Claim::new(&client.session, constructor.first_result()));
+        let actor = ActorId::made_by(constructor);
         if let Some(scope) = &client.scope {
             scope.add_actor(actor);
         }
@@ -137,15 +137,15 @@ impl<'a> Submission<'a> {
     /// Calls a method.
     #[inline]
     pub fn method<T: Data<How>, How>(self, actor: ActorId) -> ObjectRef<T> {
-        self.single(Target::Method(actor.0))
+        self.single(Target::Method(actor))
     }
 
     #[inline]
     pub(super) fn single<T: Data<How>, How>(self, target: Target) -> ObjectRef<T> {
-        ObjectRef::new(&self.client.session, self.send(target))
+        ObjectRef::new(&self.client.session, self.send(target).first_result())
     }
 
-    fn send(self, target: Target) -> Id {
+    fn send(self, target: Target) -> CallId {
         let Self {
             client,
             function,
@@ -180,7 +180,7 @@ impl<'a> Submission<'a> {
             _ => Charge::Free,
         };
         let count = target.results();
-        let id = client.ids.take(count);
+        let id = CallId::of_first_result(client.ids.take(count));
         if !session.table().try_insert(id, count, charge, None) {
             session.wait_forever(|waker| {
                 session
@@ -190,18 +190,17 @@ impl<'a> Submission<'a> {
             });
         }
         if let Some(scope) = &client.scope {
-            scope.add_call(id, session);
+            scope.add_call(id.first_result(), session);
         }
 
-        let (arguments, options, parent) = (arguments[..].into(), *options, *parent);
         let call = Call {
             id,
             target,
             function,
-            arguments,
+            arguments: arguments[..].into(),
             inputs,
-            options,
-            parent,
+            options: *options,
+            parent: *parent,
         };
         session
             .uplink

@@ -1,24 +1,26 @@
 //! What this process knows about its own calls, and who waits to hear of them.
-
-use std::sync::Arc;
+//!
+//! The table has no thread and no link. It only lists the [`Sleeper`]s that are to be woken.
 
 use rustc_hash::FxHashMap;
 
-use crate::config::Config;
+pub(crate) use super::quota::{Charge, Quota};
+pub(crate) use super::watch::{Goal, Sleeper};
+use super::watch::{Watch, Watcher};
 use crate::error::{Error, Result};
-use crate::id::{Id, IdMap};
-use crate::net::uplink::{Uplink, Waker};
-use crate::protocol::{Answer, Ticket, Value};
+use crate::id::{CallId, IdMap, ObjectId};
+use crate::net::uplink::Waker;
+use crate::protocol::{Answer, Settlement, Ticket, Value, Wait};
 
-pub(super) struct Table {
-    uplink: Arc<Uplink>,
-    slots: IdMap<Slot>,
+pub(crate) struct Table {
+    slots: IdMap<ObjectId, Slot>,
     watches: FxHashMap<Ticket, Watch>,
     questions: FxHashMap<Ticket, Question>,
     tickets: u64,
     quota: Quota,
     /// Why nothing more will be heard.
     ended: Option<Error>,
+    woken: Vec<Sleeper>,
 }
 
 /// A result is forgotten once it has settled and is not wanted.
@@ -31,134 +33,49 @@ enum Slot {
     Settled(Result<Value>),
 }
 
-/// What a call adds to the quota until it finishes.
-#[derive(Clone, Copy)]
-pub(super) enum Charge {
-    Free,
-    Call { argument_bytes: u64 },
-}
-
-/// One position in a watch. Most results have one at most, so that case allocates nothing.
-struct Watcher {
-    watch: Ticket,
-    position: usize,
-    next: Option<Box<Watcher>>,
-}
-
-impl Watcher {
-    /// What is left of this chain, without the watches that are not open.
-    fn retain(self, is_open: impl Fn(Ticket) -> bool) -> Option<Self> {
-        let (mut unseen, mut kept) = (Some(self), None);
-        while let Some(Self {
-            watch,
-            position,
-            next,
-        }) = unseen
-        {
-            if is_open(watch) {
-                kept = Some(Self {
-                    watch,
-                    position,
-                    next: kept.map(Box::new),
-                });
-            }
-            unseen = next.map(|next| *next);
-        }
-        kept
-    }
-}
-
-struct Watch {
-    finished: Vec<usize>,
-    /// Who sleeps, and until how many have finished.
-    sleeper: Option<(Waker, usize)>,
-}
-
 enum Question {
     Open(Option<Waker>),
     Answered(Result<Answer>),
 }
 
-struct Quota {
-    calls: u64,
-    bytes: u64,
-    max_calls: u64,
-    max_bytes: u64,
-    /// A call larger than the limit is counted apart, so that small ones can pass it.
-    has_oversized: bool,
-    blocked: Vec<Waker>,
-}
-
-impl Quota {
-    fn try_add(&mut self, bytes: u64) -> bool {
-        let is_oversized = bytes > self.max_bytes;
-        let fits = if is_oversized {
-            !self.has_oversized
-        } else {
-            bytes <= self.max_bytes - self.bytes
-        };
-        if !fits || self.calls >= self.max_calls {
-            return false;
-        }
-        self.calls += 1;
-        self.has_oversized |= is_oversized;
-        self.bytes += if is_oversized { 0 } else { bytes };
-        true
-    }
-
-    fn remove(&mut self, bytes: u64) {
-        self.calls -= 1;
-        match bytes > self.max_bytes {
-            true => self.has_oversized = false,
-            false => self.bytes -= bytes,
-        }
-    }
-}
-
 impl Table {
-    pub(super) fn new(uplink: Arc<Uplink>, config: &Config) -> Self {
-        let quota = Quota {
-            calls: 0,
-            bytes: 0,
-            max_calls: config.max_queued(),
-            max_bytes: config.max_queued_bytes(),
-            has_oversized: false,
-            blocked: Vec::new(),
-        };
+    pub(crate) fn new(quota: Quota) -> Self {
         Self {
-            uplink,
             slots: IdMap::default(),
             watches: FxHashMap::default(),
             questions: FxHashMap::default(),
             tickets: 0,
             quota,
             ended: None,
+            woken: Vec::new(),
         }
+    }
+
+    /// Those whose waits have ended since the last call, in that order.
+    #[inline]
+    pub(crate) fn take_woken(&mut self) -> impl Iterator<Item = Sleeper> {
+        self.woken.drain(..)
     }
 
     /// Records a call with `count` results. If the quota is full it does not, and leaves `waker`.
     #[inline]
-    pub(super) fn try_insert(
+    pub(crate) fn try_insert(
         &mut self,
-        id: Id,
+        call: CallId,
         count: u32,
-        charge: Charge,
+        mut charge: Charge,
         waker: Option<&Waker>,
     ) -> bool {
         if let Some(error) = self.ended.clone() {
-            id.parts(count)
-                .for_each(|id| self.insert_settled(id, Err(error.clone())));
+            for id in call.results(count) {
+                self.insert_settled(id, Err(error.clone()));
+            }
             return true;
         }
-        if let Charge::Call { argument_bytes } = charge
-            && !self.quota.try_add(argument_bytes)
-        {
-            let is_new = |waker: &&Waker| !self.quota.blocked.iter().any(|other| other.is(waker));
-            self.quota.blocked.extend(waker.filter(is_new).cloned());
+        if !self.quota.try_add(charge, waker) {
             return false;
         }
-        let mut charge = charge;
-        for id in id.parts(count) {
+        for id in call.results(count) {
             let charge = std::mem::replace(&mut charge, Charge::Free);
             self.slots.insert(
                 id,
@@ -172,22 +89,28 @@ impl Table {
         true
     }
 
-    pub(super) fn insert_settled(&mut self, id: Id, outcome: Result<Value>) {
+    pub(crate) fn insert_settled(&mut self, id: ObjectId, outcome: Result<Value>) {
         self.slots.insert(id, Slot::Settled(outcome));
     }
 
     #[inline]
-    pub(super) fn settle(&mut self, id: Id, outcome: Option<Result<Value>>) {
+    pub(crate) fn settle(&mut self, id: ObjectId, settlement: Settlement) {
         let Some(slot) = self.slots.get_mut(id) else {
             return;
         };
-        let outcome = outcome.unwrap_or_else(|| match slot {
-            // Nobody will read this, so it need not cost a message.
-            Slot::Pending {
-                is_wanted: false, ..
-            } => Ok(Value::Inline(Default::default())),
-            _ => Err(Error::released(id)),
-        });
+        let outcome = match (settlement, &slot) {
+            (Settlement::Value(value), _) => Ok(value),
+            (Settlement::Failed(error), _) => Err(error),
+            // Nobody will read this, so it need not cost an error's text.
+            (
+                Settlement::Released,
+                Slot::Pending {
+                    is_wanted: false, ..
+                },
+            ) => Ok(Value::Inline(Default::default())),
+            (Settlement::Released, _) => Err(Error::released(id)),
+        };
+        let has_failed = outcome.is_err();
         let before = std::mem::replace(slot, Slot::Settled(outcome));
         let Slot::Pending {
             is_wanted,
@@ -200,19 +123,14 @@ impl Table {
         if !is_wanted {
             self.slots.remove(id);
         }
-        if let Charge::Call { argument_bytes } = charge {
-            self.quota.remove(argument_bytes);
-            self.quota
-                .blocked
-                .drain(..)
-                .for_each(|waker| self.uplink.wake(&waker));
-        }
-        self.notify(watcher);
+        self.woken
+            .extend(self.quota.remove(charge).map(Sleeper::Thread));
+        self.notify(watcher, has_failed);
     }
 
     /// Returns whether the head has yet to be told.
     #[inline]
-    pub(super) fn release(&mut self, id: Id) -> bool {
+    pub(crate) fn release(&mut self, id: ObjectId) -> bool {
         match self.slots.get_mut(id) {
             None
             | Some(Slot::Pending {
@@ -224,7 +142,7 @@ impl Table {
             }) => {
                 *is_wanted = false;
                 let watcher = watcher.take();
-                self.notify(watcher);
+                self.notify(watcher, true);
             }
         }
         true
@@ -232,7 +150,7 @@ impl Table {
 
     /// `None` while it is pending.
     #[inline]
-    pub(super) fn outcome(&self, id: Id) -> Option<Result<Value>> {
+    pub(crate) fn outcome(&self, id: ObjectId) -> Option<Result<Value>> {
         match self.slots.get(id) {
             Some(Slot::Settled(outcome)) => Some(outcome.clone()),
             Some(Slot::Pending {
@@ -242,8 +160,23 @@ impl Table {
         }
     }
 
-    pub(super) fn is_unfinished(&self, id: Id) -> bool {
+    pub(super) fn is_unfinished(&self, id: ObjectId) -> bool {
         matches!(self.slots.get(id), Some(Slot::Pending { .. }))
+    }
+
+    /// Whether a `get` of it would wait.
+    pub(crate) fn is_pending(&self, id: ObjectId) -> bool {
+        matches!(
+            self.slots.get(id),
+            Some(Slot::Pending {
+                is_wanted: true,
+                ..
+            })
+        )
+    }
+
+    pub(crate) fn has_failed(&self, id: ObjectId) -> bool {
+        !self.is_pending(id) && !matches!(self.slots.get(id), Some(Slot::Settled(Ok(_))))
     }
 
     fn ticket(&mut self) -> Ticket {
@@ -252,80 +185,92 @@ impl Table {
     }
 
     /// Starts to collect the positions of `ids` as they finish.
-    pub(super) fn watch(&mut self, ids: impl Iterator<Item = Id>) -> Ticket {
-        let (watch, mut finished) = (self.ticket(), Vec::new());
+    pub(crate) fn watch(&mut self, ids: impl ExactSizeIterator<Item = ObjectId>) -> Ticket {
+        let ticket = self.ticket();
+        let mut watch = Watch::new(ids.len());
         for (position, id) in ids.enumerate() {
-            let Some(Slot::Pending {
+            if let Some(Slot::Pending {
                 is_wanted: true,
                 watcher,
                 ..
             }) = self.slots.get_mut(id)
-            else {
-                finished.push(position);
-                continue;
-            };
-            // Watches that have ended leave their watchers behind, and repeated waits must not
-            // pile those up. Once for each watch is enough, however often it names a result.
-            let next = match watcher.take() {
-                Some(first) if first.watch != watch => {
-                    first.retain(|other| self.watches.contains_key(&other))
-                }
-                next => next,
-            };
-            *watcher = Some(Watcher {
-                watch,
-                position,
-                next: next.map(Box::new),
-            });
+            {
+                let is_open = |other| self.watches.contains_key(&other);
+                *watcher = Some(Watcher::prepend(watcher.take(), ticket, position, is_open));
+            } else {
+                watch.finish(position, self.has_failed(id), &mut self.woken);
+            }
         }
-        self.watches.insert(
-            watch,
-            Watch {
-                finished,
-                sleeper: None,
-            },
-        );
-        watch
+        self.watches.insert(ticket, watch);
+        ticket
     }
 
-    /// Takes the positions collected so far if there are `needed`, and else leaves `waker`.
-    pub(super) fn take_finished(
-        &mut self,
+    pub(crate) fn has_met(&self, watch: Ticket, goal: Goal) -> bool {
+        self.watches[&watch].has_met(goal)
+    }
+
+    /// The positions that have finished since the last call.
+    pub(crate) fn take_finished(&mut self, watch: Ticket) -> Vec<usize> {
+        self.watch_mut(watch).take_finished()
+    }
+
+    /// Whether the goal is met. If it is not, `waker` is woken once it is.
+    pub(super) fn poll(&mut self, watch: Ticket, goal: Goal, waker: &Waker) -> bool {
+        self.watch_mut(watch).poll(goal, waker)
+    }
+
+    /// What the head must be told, if a call is to wait for `goal`. `ids` are those of the watch.
+    pub(crate) fn describe_wait(
+        &self,
         watch: Ticket,
-        needed: usize,
-        waker: Option<&Waker>,
-    ) -> Option<Vec<usize>> {
-        let watch = self.watches.get_mut(&watch).expect("an open watch");
-        let has_enough = watch.finished.len() >= needed;
-        watch.sleeper = waker
-            .filter(|_| !has_enough)
-            .map(|waker| (waker.clone(), needed));
-        has_enough.then(|| std::mem::take(&mut watch.finished))
+        ids: impl Iterator<Item = ObjectId>,
+        goal: Goal,
+        has_deadline: bool,
+    ) -> Wait {
+        let state = &self.watches[&watch];
+        let results = ids
+            .take_while(|_| !state.is_known_to_head())
+            .filter(|&id| self.is_pending(id));
+        Wait {
+            watch,
+            results: results.collect(),
+            until: state.until(goal, has_deadline),
+        }
     }
 
-    pub(super) fn unwatch(&mut self, watch: Ticket) {
-        self.watches.remove(&watch);
+    /// `call` waits from now on, until the goal is met or it [stops](Self::stop_waiting).
+    pub(crate) fn begin_wait(&mut self, watch: Ticket, goal: Goal, call: CallId) {
+        self.watch_mut(watch).begin_wait(goal, call);
+    }
+
+    pub(crate) fn stop_waiting(&mut self, watch: Ticket) {
+        self.watches
+            .get_mut(&watch)
+            .expect("an open watch")
+            .wake(&mut self.woken);
+    }
+
+    /// Returns whether the head knows of the watch.
+    pub(crate) fn unwatch(&mut self, watch: Ticket) -> bool {
+        self.watches
+            .remove(&watch)
+            .is_some_and(|watch| watch.is_known_to_head())
+    }
+
+    fn watch_mut(&mut self, watch: Ticket) -> &mut Watch {
+        self.watches.get_mut(&watch).expect("an open watch")
     }
 
     #[inline]
-    fn notify(&mut self, mut watcher: Option<Watcher>) {
-        while let Some(Watcher {
-            watch,
-            position,
-            next,
-        }) = watcher
-        {
-            if let Some(Watch { finished, sleeper }) = self.watches.get_mut(&watch) {
-                finished.push(position);
-                if let Some((waker, _)) = sleeper.take_if(|(_, needed)| finished.len() >= *needed) {
-                    self.uplink.wake(&waker);
-                }
+    fn notify(&mut self, watchers: Option<Watcher>, has_failed: bool) {
+        for (ticket, position) in Watcher::unchain(watchers) {
+            if let Some(watch) = self.watches.get_mut(&ticket) {
+                watch.finish(position, has_failed, &mut self.woken);
             }
-            watcher = next.map(|next| *next);
         }
     }
 
-    pub(super) fn open_question(&mut self) -> Ticket {
+    pub(crate) fn open_question(&mut self) -> Ticket {
         let ticket = self.ticket();
         let question = self
             .ended
@@ -335,21 +280,26 @@ impl Table {
         ticket
     }
 
-    pub(super) fn answer(&mut self, ticket: Ticket, answer: Result<Answer>) {
+    pub(crate) fn answer(&mut self, ticket: Ticket, answer: Result<Answer>) {
         if let Some(question @ Question::Open(_)) = self.questions.get_mut(&ticket)
             && let Question::Open(Some(waker)) =
                 std::mem::replace(question, Question::Answered(answer))
         {
-            self.uplink.wake(&waker);
+            self.woken.push(Sleeper::Thread(waker));
         }
     }
 
-    pub(super) fn take_answer(&mut self, ticket: Ticket, waker: &Waker) -> Option<Result<Answer>> {
+    /// If there is no answer yet, this leaves `waker`.
+    pub(crate) fn take_answer(
+        &mut self,
+        ticket: Ticket,
+        waker: Option<&Waker>,
+    ) -> Option<Result<Answer>> {
         if let Some(Question::Answered(answer)) = self.questions.remove(&ticket) {
             return Some(answer);
         }
         self.questions
-            .insert(ticket, Question::Open(Some(waker.clone())));
+            .insert(ticket, Question::Open(waker.cloned()));
         None
     }
 
@@ -357,8 +307,13 @@ impl Table {
     pub(super) fn end(&mut self, why: Error) {
         let why = self.ended.get_or_insert(why).clone();
         let is_final = |slot: &Slot| matches!(slot, Slot::Settled(Ok(Value::Inline(_)) | Err(_)));
-        for id in self.slots.select(|_, slot| !is_final(slot)) {
-            self.settle(id, Some(Err(why.clone())));
+        let dependent = self
+            .slots
+            .iter()
+            .filter(|(_, slot)| !is_final(slot))
+            .map(|(id, _)| id);
+        for id in dependent.collect::<Vec<_>>() {
+            self.settle(id, Settlement::Failed(why.clone()));
         }
         for ticket in self.questions.keys().copied().collect::<Vec<_>>() {
             self.answer(ticket, Err(why.clone()));
@@ -369,18 +324,13 @@ impl Table {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Builder;
-    use crate::id::Origin;
+    use crate::id::{Namespace, PeerId};
 
     #[test]
     fn waits_that_overlap_leave_no_watchers_behind() {
-        let (uplink, _head) = Uplink::unattended();
-        let mut table = Table::new(uplink, &Config::new(Builder::default()).unwrap());
-        let id = Id {
-            origin: Origin(1),
-            serial: 0,
-        };
-        assert!(table.try_insert(id, 1, Charge::Free, None));
+        let mut table = Table::new(Quota::new(1, 1));
+        let id = Namespace::from(PeerId::from_number(1)).object(0);
+        assert!(table.try_insert(CallId::of_first_result(id), 1, Charge::Free, None));
         let mut open = table.watch([id].into_iter());
         for _ in 0..100 {
             let ended = std::mem::replace(&mut open, table.watch([id].into_iter()));
@@ -389,11 +339,8 @@ mod tests {
         let Slot::Pending { watcher, .. } = &table.slots[id] else {
             panic!("it has settled")
         };
-        assert_eq!(
-            std::iter::successors(watcher.as_ref(), |it| it.next.as_deref()).count(),
-            2
-        );
-        table.settle(id, None);
-        assert_eq!(table.take_finished(open, 1, None), Some(vec![0]));
+        assert_eq!(Watcher::unchain(watcher.clone()).count(), 2);
+        table.settle(id, Settlement::Released);
+        assert_eq!(table.take_finished(open), [0]);
     }
 }

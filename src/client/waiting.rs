@@ -3,65 +3,86 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::table::Goal;
 use super::{Client, ObjectRef};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::Id;
-use crate::protocol::{Ticket, Value};
+use crate::id::ObjectId;
+use crate::protocol::{Settlement, Ticket, Value, WorkerReport};
 use crate::transfer::Keep;
 
 /// Collects the positions of some results as they finish.
-struct OpenWatch<'a> {
+struct OpenWatch<'a, T> {
     client: &'a Client,
+    refs: &'a [ObjectRef<T>],
     ticket: Ticket,
 }
 
-impl<'a> OpenWatch<'a> {
+fn ids<T>(refs: &[ObjectRef<T>]) -> impl ExactSizeIterator<Item = ObjectId> {
+    refs.iter().map(|result| result.claim.id())
+}
+
+impl<'a, T> OpenWatch<'a, T> {
     /// A ref of another runtime is unknown here, and so counts as finished.
-    fn new<T>(client: &'a Client, refs: &[ObjectRef<T>]) -> Self {
-        let ticket = client
-            .session
-            .table()
-            .watch(refs.iter().map(|result| result.claim.id()));
-        Self { client, ticket }
+    fn new(client: &'a Client, refs: &'a [ObjectRef<T>]) -> Self {
+        let ticket = client.session.table().watch(ids(refs));
+        Self {
+            client,
+            refs,
+            ticket,
+        }
     }
 
-    /// The positions that have finished since the last call, once there are `needed` of them or
-    /// the deadline has passed. A task gives up its slot meanwhile.
-    fn take(&self, needed: usize, deadline: Option<Instant>, on: Option<Id>) -> Result<Vec<usize>> {
-        let Client {
-            session, parent, ..
-        } = self.client;
-        let take = |needed, waker| session.table().take_finished(self.ticket, needed, waker);
-        if let Some(finished) = take(needed, None) {
-            return Ok(finished);
-        }
-        let running = session.home().zip(*parent);
-        if let Some((home, parent)) = running {
-            Arc::clone(home).begin_wait(parent.call, on)?;
-        }
-        let finished = self.block(needed, deadline);
-        if let Some((home, parent)) = running {
-            home.end_wait(parent.call);
-        }
-        Ok(finished)
-    }
-
-    fn block(&self, needed: usize, deadline: Option<Instant>) -> Vec<usize> {
+    /// Returns once `goal` is met, or the deadline has passed. Every kind of wait comes here. In a
+    /// worker it tells the head what it waits for, and a task gives up its slot meanwhile.
+    fn wait(&self, goal: Goal, deadline: Option<Instant>) -> Result<()> {
         let session = &self.client.session;
-        let finished = session.wait(deadline, |waker| {
-            session
-                .table()
-                .take_finished(self.ticket, needed, Some(waker))
-        });
-        finished
-            .or_else(|| session.table().take_finished(self.ticket, 0, None))
-            .unwrap_or_default()
+        let running = session.home().zip(self.client.parent);
+        let mut table = session.table();
+        if table.has_met(self.ticket, goal) {
+            return Ok(());
+        }
+        if let Some((home, parent)) = running {
+            let wait = table.describe_wait(self.ticket, ids(self.refs), goal, deadline.is_some());
+            Arc::clone(home).begin_wait(parent.call, wait)?;
+            table.begin_wait(self.ticket, goal, parent.call);
+        }
+        drop(table);
+        let has_met = |waker: &_| session.table().poll(self.ticket, goal, waker).then_some(());
+        if session.wait(deadline, has_met).is_none() {
+            session.table().stop_waiting(self.ticket);
+        }
+        if let Some((home, parent)) = running {
+            home.await_slot(parent.call);
+        }
+        Ok(())
+    }
+
+    /// The positions that have finished since the last call, once there are `count` of them or the
+    /// deadline has passed.
+    fn take(&self, count: usize, deadline: Option<Instant>) -> Vec<usize> {
+        let refusal = self.wait(Goal::Count(count), deadline).err();
+        let mut table = self.client.session.table();
+        // The caller has no error to return, so a wait that is refused fails the refs.
+        if let Some(error) = refusal {
+            for id in ids(self.refs) {
+                if table.is_pending(id) {
+                    table.settle(id, Settlement::Failed(error.clone()));
+                }
+            }
+        }
+        table.take_finished(self.ticket)
     }
 }
 
-impl Drop for OpenWatch<'_> {
+impl<T> Drop for OpenWatch<'_, T> {
     fn drop(&mut self) {
-        self.client.session.table().unwatch(self.ticket);
+        let session = &self.client.session;
+        let is_known_to_head = session.table().unwatch(self.ticket);
+        if let Some(parent) = self.client.parent.filter(|_| is_known_to_head) {
+            session
+                .uplink
+                .send_soon(&WorkerReport::Unwatched(parent.call, self.ticket).into());
+        }
     }
 }
 
@@ -83,7 +104,11 @@ impl Client {
 
     /// The values in order, or the first error in that order.
     pub fn get_all<T>(&self, refs: &[ObjectRef<T>]) -> Result<Vec<T>> {
-        let (mut values, mut large) = (Vec::with_capacity(refs.len()), Vec::new());
+        if self.parent.is_some() {
+            self.await_up_to_first_error(refs)?;
+        }
+        let mut values = Vec::with_capacity(refs.len());
+        let mut large = Vec::new();
         for result in refs {
             match self.outcome(result, None)? {
                 small @ Value::Inline(_) if large.is_empty() => {
@@ -100,6 +125,18 @@ impl Client {
             values.push((result.decode)(encoded?.source())?);
         }
         Ok(values)
+    }
+
+    /// One wait for all of `refs` makes them all urgent, and wants the slot back only once.
+    fn await_up_to_first_error<T>(&self, mut refs: &[ObjectRef<T>]) -> Result<()> {
+        loop {
+            OpenWatch::new(self, refs).wait(Goal::AllOrFailure, None)?;
+            let table = self.session.table();
+            let Some(failed) = ids(refs).position(|id| table.has_failed(id)) else {
+                return Ok(());
+            };
+            refs = &refs[..failed];
+        }
     }
 
     /// Waits for a result and gives its error, if it has one. Fetches nothing.
@@ -122,13 +159,11 @@ impl Client {
         &'a self,
         refs: &'a [ObjectRef<T>],
     ) -> impl ExactSizeIterator<Item = (usize, Result<T>)> + 'a {
-        let (watch, mut finished) = (OpenWatch::new(self, refs), Vec::new().into_iter());
+        let watch = OpenWatch::new(self, refs);
+        let mut finished = Vec::new().into_iter();
         (0..refs.len()).map(move |_| {
             if finished.len() == 0 {
-                finished = watch
-                    .take(1, None, None)
-                    .unwrap_or_else(|_| watch.block(1, None))
-                    .into_iter();
+                finished = watch.take(1, None).into_iter();
             }
             let position = finished.next().expect("at least one was needed");
             (position, self.get(&refs[position]))
@@ -143,15 +178,7 @@ impl Client {
         count: usize,
         limit: Option<Duration>,
     ) -> Vec<usize> {
-        let (watch, count, deadline) = (
-            OpenWatch::new(self, refs),
-            count.min(refs.len()),
-            after(limit),
-        );
-        // There is no error to return, so past the limit on waiters a task keeps its slot.
-        let mut finished = watch
-            .take(count, deadline, None)
-            .unwrap_or_else(|_| watch.block(count, deadline));
+        let mut finished = OpenWatch::new(self, refs).take(count.min(refs.len()), after(limit));
         finished.sort_unstable();
         finished
     }
@@ -166,8 +193,7 @@ impl Client {
         if let Some(outcome) = self.session.table().outcome(id) {
             return outcome;
         }
-        let watch = OpenWatch::new(self, std::slice::from_ref(result));
-        watch.take(1, after(limit), limit.is_none().then_some(id))?;
+        OpenWatch::new(self, std::slice::from_ref(result)).wait(Goal::Count(1), after(limit))?;
         self.session.table().outcome(id).unwrap_or_else(|| {
             let text = format!(
                 "timed out after {:?} waiting for result {id}",

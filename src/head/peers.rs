@@ -1,284 +1,264 @@
-//! Who is connected: joining, heartbeats and leaving.
+//! What the tables do when a peer comes or goes. A departure costs what the peer owned.
 
-use std::hash::BuildHasher;
+use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::time::Duration;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
-
-use super::ready::Ready;
-use super::schedule::Cost;
-use super::status::Progress;
-use super::workers::{Departure, Worker};
-use super::{Head, Known};
+use super::Head;
+use super::calls::Blame;
+use super::effect::{Effect, Reason};
+use super::history::Entry;
+use super::jobs::Driver;
+use super::members::{Departure, Role};
+use super::placement::{PoolId, Worker};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{Id, Origin};
+use crate::id::{JobId, PeerId};
 use crate::protocol::{
-    BEATS_PER_KEEPALIVE, Build, FromHead, FunctionId, Hello, HolderOrder, Pid, Role, Ticket,
-    Welcome,
+    self, Abandonment, Activity, Build, Dismissal, Hello, HolderOrder, Pid, Timing, Welcome,
+    WorkerOrder,
 };
 
-pub(super) struct Peer {
-    /// `None` for a peer that owes no heartbeats.
-    silent_beats: Option<u32>,
-    /// Queries that wait to learn whether this peer lives: who asked, and for which values.
-    pub(super) doubts: Vec<(Origin, Ticket, Vec<Id>)>,
-}
-
-/// A build's digest, as a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct CrewId(u64);
-
-/// The drivers and the workers of one build.
-pub(super) struct Crew {
-    pub(super) build: Rc<Build>,
-    pub(super) jobs: Vec<Origin>,
-    /// In the order that they joined.
-    pub(super) workers: Vec<Origin>,
-    /// Oldest first.
-    pub(super) homeless_actors: Vec<Origin>,
-    /// Some workers are being kept free for those.
-    pub(super) has_reservations: bool,
-    /// What a call of each function has lately cost.
-    pub(super) costs: Vec<Option<Cost>>,
-    /// The service that the job most recently served had had.
-    pub(super) service: u64,
-    /// Checkpoints that the next worker should delete: their actor and serial.
-    pub(super) stale_checkpoints: Vec<(Origin, u64)>,
-}
-
-impl Crew {
-    pub(super) fn name(&self, function: FunctionId) -> &str {
-        self.build
-            .functions
-            .get(function.0 as usize)
-            .map_or("", String::as_str)
-    }
-}
-
-/// A driver, with all the work that descends from it.
-pub(super) struct Job {
-    pub(super) crew: CrewId,
-    pub(super) node: String,
-    pub(super) pid: Pid,
-    pub(super) ready: Ready,
-    pub(super) progress: Progress,
-    /// The cost of what it has been sent. The least served goes first.
-    pub(super) service: u64,
-    /// The driver is not reading its results, so no more are made.
-    pub(super) is_congested: bool,
-    pub(super) starved_since: Option<Duration>,
-    pub(super) was_hinted: bool,
-    /// Why its actors have died, unless they were killed.
-    pub(super) epitaphs: FxHashMap<Origin, Error>,
-}
+/// How many functions the report of a worker's death names.
+const NAMED_FUNCTIONS: usize = 3;
 
 impl Head {
-    pub(crate) fn join(&mut self, Hello { origin, role }: Hello) -> Result<Welcome> {
-        if self.peers.contains_key(&origin) {
+    pub(super) fn admit(&mut self, Hello { peer, role }: Hello) {
+        let welcome = Welcome {
+            keepalive: self.settings.keepalive,
+            now: self.now,
+        };
+        let admission = self
+            .enter(peer, role)
+            .map(|role| self.members.add(peer, role));
+        self.effects
+            .output
+            .admissions
+            .push(admission.map(|()| welcome));
+    }
+
+    fn enter(&mut self, peer: PeerId, role: protocol::Role) -> Result<Role> {
+        if self.members.contains(peer) {
             return Err(Error::io(
                 "the head",
                 "it still has this process's last connection",
             ));
         }
-        let owes_heartbeats = match role {
-            Role::Admin => false,
-            Role::Supervisor => {
-                if let Some(fleet) = &mut self.fleet {
-                    fleet.supervisor = Some(origin);
+        match role {
+            protocol::Role::Admin => Ok(Role::Admin),
+            protocol::Role::Supervisor => {
+                if let Some(provisioner) = &mut self.provisioner {
+                    provisioner.set_supervisor(peer);
                 }
-                false
+                Ok(Role::Supervisor)
             }
-            Role::Driver(member) => {
-                let crew = self.enter_crew(member.build)?;
-                self.crews.at(crew).jobs.push(origin);
-                self.jobs
-                    .insert(origin, Job::new(crew, member.node, member.pid));
-                // A debugger may pause a local driver, and its death closes the link anyway.
-                self.fleet.is_none()
+            protocol::Role::Driver(member) => {
+                self.check_build(&member.build)?;
+                let job = JobId::started_by(peer);
+                let build = self.placement.add_job(job, member.build);
+                self.jobs.start(
+                    job,
+                    build,
+                    Driver {
+                        peer,
+                        node: member.node,
+                        pid: member.pid,
+                    },
+                );
+                self.calls.open_job(job);
+                Ok(if self.provisioner.is_some() {
+                    Role::LocalDriver(job)
+                } else {
+                    Role::Driver(job)
+                })
             }
-            Role::Worker {
+            protocol::Role::Worker {
                 member,
                 address,
                 slots,
             } => {
-                if let Some(fleet) = &mut self.fleet {
-                    fleet.admit(member.pid)?;
+                self.check_build(&member.build)?;
+                if let Some(provisioner) = &mut self.provisioner {
+                    provisioner.admit(member.pid)?;
                 }
-                let id = self.enter_crew(member.build)?;
-                let crew = self.crews.at(id);
-                crew.workers.push(origin);
-                let worker = Worker::new(
-                    id,
-                    &crew.build,
-                    member.node,
-                    member.pid,
-                    address,
-                    slots,
-                    self.now,
-                );
-                self.workers.insert(origin, worker);
-                true
-            }
-        };
-        self.peers.insert(
-            origin,
-            Peer {
-                silent_beats: owes_heartbeats.then_some(0),
-                doubts: Vec::new(),
-            },
-        );
-        Ok(Welcome {
-            keepalive: self.settings.keepalive,
-            now: self.now,
-        })
-    }
-
-    fn enter_crew(&mut self, build: Build) -> Result<CrewId> {
-        if let Some(own) = self
-            .settings
-            .build
-            .as_ref()
-            .filter(|own| own.digest != build.digest)
-        {
-            return Err(own.mismatch(&build));
-        }
-        let id = CrewId(FxBuildHasher.hash_one(&build.digest));
-        self.crews.entry(id).or_insert_with(|| Crew {
-            costs: vec![None; build.functions.len()],
-            build: build.into(),
-            jobs: Vec::new(),
-            workers: Vec::new(),
-            homeless_actors: Vec::new(),
-            has_reservations: false,
-            service: 0,
-            stale_checkpoints: Vec::new(),
-        });
-        Ok(id)
-    }
-
-    /// Some bytes have come from `peer`.
-    pub(crate) fn heard(&mut self, peer: Origin) {
-        if let Some(Peer {
-            silent_beats: Some(beats),
-            ..
-        }) = self.peers.get_mut(&peer)
-        {
-            *beats = 0;
-        }
-    }
-
-    /// Says whether messages for `peer` are piling up.
-    pub(crate) fn set_congested(&mut self, peer: Origin, is_congested: bool) {
-        if let Some(job) = self.jobs.get_mut(&peer) {
-            job.is_congested = is_congested;
-            self.stir_actors_of(peer);
-        }
-    }
-
-    pub(super) fn beat(&mut self) {
-        let mut silent = Vec::new();
-        for (&origin, peer) in &mut self.peers {
-            if let Some(beats) = &mut peer.silent_beats {
-                *beats += 1;
-                if *beats > BEATS_PER_KEEPALIVE {
-                    silent.push(origin);
-                }
-            }
-            let is_listening = self.jobs.get(&origin).is_some_and(|job| !job.is_congested);
-            if is_listening || self.workers.contains_key(&origin) {
-                self.outbox.send(origin, FromHead::Heartbeat);
+                self.placement
+                    .add_worker(peer, member, address, slots, self.now);
+                Ok(Role::Worker)
             }
         }
-        for origin in silent {
-            self.kill_process_of(origin);
-            self.remove_peer(origin, Departure::Silent(self.settings.keepalive));
+    }
+
+    fn check_build(&self, build: &Build) -> Result<()> {
+        match &self.settings.build {
+            Some(own) if own.digest != build.digest => Err(own.mismatch(build)),
+            _ => Ok(()),
         }
     }
 
-    /// The link to `peer` has ended.
-    pub(crate) fn closed(&mut self, peer: Origin) {
-        if !self.outbox.is_finished && !self.await_exit_of(peer) {
+    pub(super) fn set_congested(&mut self, peer: PeerId, is_congested: bool) {
+        if let Some(job) = self.members.set_congested(peer, is_congested) {
+            self.placement.set_congested(job, is_congested);
+            self.actors.touch_all_of(job, &mut self.effects);
+        }
+    }
+
+    pub(super) fn link_closed(&mut self, peer: PeerId) {
+        // The errors of a local worker's tasks should name the signal, which only the supervisor
+        // knows. So its removal waits for that.
+        let is_worker = self.placement.worker(peer).is_some();
+        if !(is_worker && self.placement.disconnect(peer) && self.kill_process_of(peer)) {
             self.remove_peer(peer, Departure::Died { signal: None });
         }
     }
 
-    pub(super) fn remove_peer(&mut self, origin: Origin, departure: Departure) {
-        let Some(peer) = self.peers.remove(&origin) else {
+    /// Returns whether `peer` is a local worker, which the supervisor will kill.
+    pub(super) fn kill_process_of(&mut self, peer: PeerId) -> bool {
+        let local_worker = self.provisioner.as_ref().zip(self.placement.worker(peer));
+        local_worker
+            .is_some_and(|(provisioner, worker)| provisioner.kill(worker.pid(), &mut self.effects))
+    }
+
+    pub(super) fn process_exited(&mut self, pid: Pid, signal: Option<i32>) {
+        let Some(provisioner) = &mut self.provisioner else {
             return;
         };
-        self.outbox.closings.push(origin);
-        let is_supervisor = self
-            .fleet
-            .as_ref()
-            .is_some_and(|fleet| fleet.supervisor == Some(origin));
-        let is_driver = self.jobs.contains_key(&origin);
-        if let Some(crew) = self
-            .remove_job(origin)
-            .or_else(|| self.remove_worker(origin, departure))
-        {
-            self.fail_doomed();
-            self.release_all_of(origin);
-            self.restart_moves_to(origin);
-            let Crew {
-                jobs,
-                workers,
-                stale_checkpoints,
-                ..
-            } = &self.crews[&crew];
-            jobs.iter()
-                .chain(workers)
-                .for_each(|&other| self.outbox.send(other, HolderOrder::Gone(origin)));
-            if jobs.is_empty() && workers.is_empty() && stale_checkpoints.is_empty() {
-                self.crews.remove(&crew);
-            }
-        }
-        self.settle_doubts(peer.doubts);
-        if is_supervisor || is_driver && self.fleet.is_some() {
-            self.stop();
+        provisioner.exited(pid);
+        if let Some(worker) = self.placement.worker_with_pid(pid) {
+            self.remove_peer(worker, Departure::Died { signal });
         }
     }
 
-    fn remove_job(&mut self, driver: Origin) -> Option<CrewId> {
-        let crew = self.jobs.get(&driver)?.crew;
-        // Work that goes with its driver has not failed.
-        let failed = self.counters.progress.failed;
+    pub(super) fn remove_peer(&mut self, peer: PeerId, departure: Departure) {
+        match self.members.remove(peer, &mut self.effects) {
+            Some(Role::Worker) => self.remove_worker(peer, departure),
+            Some(Role::Driver(job)) => self.end_job(job, peer),
+            // Local mode ends with its driver, and whatever that leaves goes with the processes.
+            Some(Role::LocalDriver(_) | Role::Supervisor) => self.stop(),
+            Some(Role::Admin) | None => {}
+        }
+    }
+
+    fn end_job(&mut self, job: JobId, driver: PeerId) {
+        self.jobs.driver_left(job);
         let why = Error::new(
             ErrorKind::Cancelled,
             "cancelled, because its driver has left",
         );
-        for id in self.tasks.select(|_, task| task.driver == driver) {
-            self.abort(id, why.clone(), true);
+        for call in self.calls.begin_closing_job(job) {
+            self.abort(call, Reason::Verbatim(why.clone()), Abandonment::Evict);
         }
-        self.end_actors_of(driver);
-        self.fail_doomed();
-        self.counters.progress.failed = failed;
+        self.actors.end_job(job, &mut self.effects);
+        self.forget_holder(driver, self.jobs[job].pool(), "its driver has left");
+        self.placement.remove_job(job, &mut self.effects);
+        self.calls.close_job(job);
+        self.jobs.remove(job);
+    }
 
-        let is_with_driver = |stored: &crate::protocol::Stored| stored.holder.origin == driver;
-        self.lose(
-            self.objects
-                .select(|_, object| object.stored().is_some_and(is_with_driver)),
+    fn remove_worker(&mut self, id: PeerId, departure: Departure) {
+        let site = Rc::clone(self.placement.worker(id).expect("a known worker").site());
+        let how = format!("the worker at {} {departure}", site.address);
+        let worker = self.placement.remove_worker(id, &how);
+        self.checkpoints.worker_left(id, worker.pool());
+
+        let has_busy_actor = worker
+            .actor()
+            .and_then(|actor| self.actors.get(actor))
+            .is_some_and(|it| it.is_busy());
+        let has_suspect =
+            has_busy_actor || worker.attempts().any(|(_, attempt)| !attempt.is_waiting());
+        let loss = Error::new(ErrorKind::WorkerDied, &how);
+        let timing = Timing {
+            start_nanos: self.now.as_nanos() as u64,
+            ..Timing::default()
+        };
+        // Each goes to the front of its lane, so the last goes first.
+        for (call, attempt) in worker.attempts().collect::<Vec<_>>().into_iter().rev() {
+            self.demand.attempt_ended(call);
+            if self.calls.contains(call) {
+                let entry = Entry {
+                    job: attempt.job,
+                    site: Rc::clone(&site),
+                    function: attempt.function,
+                    activity: Activity::Loss,
+                    timing,
+                };
+                self.history.record(entry, Some(&loss));
+            }
+            let blame = match departure {
+                Departure::Overrun => Blame::Nobody,
+                _ if has_suspect && attempt.is_waiting() => Blame::Bystander,
+                // Nobody knows which of the tasks that were sent ahead had started.
+                _ => Blame::Suspect,
+            };
+            self.calls
+                .attempt_lost(call, blame, &how, &mut self.effects);
+        }
+        if let Some(actor) = worker.actor() {
+            self.actors
+                .update(actor, &mut self.effects, |actor, effects| {
+                    actor.host_died(departure, &how, effects)
+                });
+        }
+        self.forget_holder(
+            id,
+            worker.pool(),
+            &format!("{how}{}", while_running(&worker)),
         );
-        self.fail_doomed();
-        self.jobs.remove(&driver);
-        self.crews.at(crew).jobs.retain(|&other| other != driver);
-        Some(crew)
+    }
+
+    /// A driver or a worker has gone, with its refs and the values that it held.
+    fn forget_holder(&mut self, peer: PeerId, pool: PoolId, how: &str) {
+        self.objects.lose(peer, how, &mut self.effects);
+        self.objects.release_all(peer.into(), &mut self.effects);
+        self.route_effects();
+        self.moves
+            .peer_left(peer, self.now, &self.objects, &mut self.effects);
+        self.probes
+            .holder_left(peer, &self.objects, &mut self.effects);
+        self.route_effects();
+        let drivers = self
+            .placement
+            .jobs_of(pool)
+            .iter()
+            .filter_map(|&job| self.jobs.driver_of(job));
+        for other in drivers.chain(self.placement.workers_of(pool).map(Worker::id)) {
+            self.effects.send(other, HolderOrder::Gone(peer));
+        }
+    }
+
+    pub(super) fn stop(&mut self) {
+        // Actors end first, so that their checkpoints go too.
+        for job in self.jobs.ids() {
+            self.actors.end_job(job, &mut self.effects);
+        }
+        while let Some(effect) = self.effects.pop() {
+            // Drivers learn that the head has gone, and not that their actors have.
+            if !matches!(effect, Effect::Abort(..)) {
+                self.route(effect);
+            }
+        }
+        self.delete_stale_checkpoints();
+        for worker in self.placement.workers() {
+            self.effects
+                .send(worker.id(), WorkerOrder::Dismiss(Dismissal::Stop));
+        }
+        self.effects.output.is_finished = true;
     }
 }
 
-impl Job {
-    fn new(crew: CrewId, node: String, pid: Pid) -> Self {
-        Self {
-            crew,
-            node,
-            pid,
-            ready: Ready::default(),
-            progress: Progress::default(),
-            service: 0,
-            is_congested: false,
-            starved_since: None,
-            was_hinted: false,
-            epitaphs: FxHashMap::default(),
-        }
+/// Names what a worker may have been running, which may be why it went.
+fn while_running(worker: &Worker) -> String {
+    let running = worker
+        .attempts()
+        .filter(|(_, attempt)| !attempt.is_waiting());
+    let names: BTreeSet<_> = running
+        .map(|(_, attempt)| worker.site().build.name(attempt.function))
+        .collect();
+    let mut listed: Vec<_> = names.iter().copied().take(NAMED_FUNCTIONS).collect();
+    if names.len() > NAMED_FUNCTIONS {
+        listed.push("another task");
+    }
+    if listed.is_empty() {
+        String::new()
+    } else {
+        format!(" while running {}", listed.join(" or "))
     }
 }

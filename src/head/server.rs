@@ -10,8 +10,8 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Waker};
 use rustc_hash::FxHashMap;
 
-use super::{Head, Settings};
-use crate::id::Origin;
+use super::{Event, Head, Settings};
+use crate::id::PeerId;
 use crate::net::frame::{Fill, FrameReader, FrameWriter};
 use crate::net::gate::Gate;
 use crate::net::handshake::TokenGuard;
@@ -27,21 +27,21 @@ const CONGESTED_BYTES: usize = 8 << 20;
 const LAST_WORDS: Duration = Duration::from_millis(200);
 
 /// What other threads bring to the loop.
-enum Knock {
+enum Request {
     Admit(Stream),
     Scrape(Sender<String>),
 }
 
 #[derive(Clone)]
-struct Door {
-    knocks: Sender<Knock>,
+struct Handle {
+    requests: Sender<Request>,
     waker: Arc<Waker>,
 }
 
-impl Door {
-    fn knock(&self, knock: Knock) {
+impl Handle {
+    fn send(&self, request: Request) {
         // Both fail only when the process is ending.
-        let _ = self.knocks.send(knock);
+        let _ = self.requests.send(request);
         let _ = self.waker.wake();
     }
 }
@@ -49,7 +49,7 @@ impl Door {
 struct Link {
     stream: Stream,
     /// `None` until it has said hello.
-    peer: Option<Origin>,
+    peer: Option<PeerId>,
     reader: FrameReader,
     writer: FrameWriter,
     is_readable: bool,
@@ -63,10 +63,10 @@ pub(crate) struct Server {
     head: Head,
     started: Instant,
     poll: Poll,
-    door: Door,
-    knocks: Receiver<Knock>,
+    handle: Handle,
+    requests: Receiver<Request>,
     links: FxHashMap<mio::Token, Link>,
-    tokens: FxHashMap<Origin, mio::Token>,
+    tokens: FxHashMap<PeerId, mio::Token>,
     next_token: usize,
     /// Events come only on a change, so a link stays here until it has been read dry.
     readable: Vec<mio::Token>,
@@ -75,20 +75,21 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn new(settings: Settings, listener: Listener, token: Token) -> io::Result<Self> {
-        let (poll, (sender, knocks)) = (Poll::new()?, unbounded());
-        let door = Door {
-            knocks: sender,
+        let poll = Poll::new()?;
+        let (sender, requests) = unbounded();
+        let handle = Handle {
+            requests: sender,
             waker: Waker::new(poll.registry(), WAKER)?.into(),
         };
-        let gate_door = door.clone();
-        let admit = move |stream| gate_door.knock(Knock::Admit(stream));
+        let gate_handle = handle.clone();
+        let admit = move |stream| gate_handle.send(Request::Admit(stream));
         Gate::spawn(vec![listener], TokenGuard { token, admit })?;
         Ok(Self {
-            head: Head::new(settings, Origin::random()),
+            head: Head::new(settings),
             started: Instant::now(),
             poll,
-            door,
-            knocks,
+            handle,
+            requests,
             links: FxHashMap::default(),
             tokens: FxHashMap::default(),
             next_token: 0,
@@ -99,10 +100,10 @@ impl Server {
 
     /// Renders the head's metrics, from any thread.
     pub(crate) fn scraper(&self) -> impl Fn() -> String + Send + 'static {
-        let door = self.door.clone();
+        let handle = self.handle.clone();
         move || {
             let (sender, page) = bounded(1);
-            door.knock(Knock::Scrape(sender));
+            handle.send(Request::Scrape(sender));
             page.recv().unwrap_or_default()
         }
     }
@@ -122,9 +123,10 @@ impl Server {
 
     /// Serves until the head is stopped.
     pub(crate) fn run(mut self) -> io::Result<()> {
-        let (mut events, mut spinner) = (Events::with_capacity(256), Spinner::new());
+        let mut events = Events::with_capacity(256);
+        let mut spinner = Spinner::new();
         let mut due = Duration::ZERO;
-        while !self.head.outbox.is_finished {
+        while !self.head.output().is_finished {
             let mut poll = |timeout| match self.poll.poll(&mut events, Some(timeout)) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
                 _ => Ok(!events.is_empty()),
@@ -134,10 +136,13 @@ impl Server {
             } else if !spinner.poll(|| poll(Duration::ZERO).unwrap_or(false)) {
                 poll(due.saturating_sub(self.started.elapsed()))?;
             }
-            self.head.set_time(self.started.elapsed());
-            events.iter().for_each(|event| self.note(event));
+            self.head.apply(Event::Time(self.started.elapsed()));
+            for event in &events {
+                self.note(event);
+            }
             self.read();
-            due = self.head.decide();
+            self.head.apply(Event::Decide);
+            due = self.head.output().wake_at;
             if self.write() {
                 due = Duration::ZERO;
             }
@@ -153,11 +158,11 @@ impl Server {
 
     fn note(&mut self, event: &mio::event::Event) {
         let Some(link) = self.links.get_mut(&event.token()) else {
-            while let Ok(knock) = self.knocks.try_recv() {
-                match knock {
+            while let Ok(request) = self.requests.try_recv() {
+                match request {
                     // Dropping it tells the peer to try again.
-                    Knock::Admit(stream) => drop(self.admit(stream)),
-                    Knock::Scrape(reply) => drop(reply.send(self.head.metrics())),
+                    Request::Admit(stream) => drop(self.admit(stream)),
+                    Request::Scrape(reply) => drop(reply.send(self.head.metrics())),
                 }
             }
             return;
@@ -195,20 +200,24 @@ impl Server {
         if link.peer.is_none()
             && let Some(hello) = link.reader.next::<Hello>()?
         {
-            let (origin, welcome) = (hello.origin, self.head.join(hello));
+            let peer = hello.peer;
+            self.head.apply(Event::Hello(hello.into()));
+            let welcome = self
+                .head
+                .output()
+                .admissions
+                .pop()
+                .ok_or(io::ErrorKind::ConnectionAborted)?;
             link.writer.push(&welcome);
             link.writer.flush(&link.stream)?;
             welcome.map_err(io::Error::other)?;
-            link.peer = Some(origin);
-            self.tokens.insert(origin, token);
+            link.peer = Some(peer);
+            self.tokens.insert(peer, token);
         }
         if let Some(peer) = link.peer {
-            self.head.heard(peer);
-            // Once the head has given up on a peer, nothing more of its counts.
-            while !self.head.outbox.closings.contains(&peer)
-                && let Some(message) = link.reader.next()?
-            {
-                self.head.handle(peer, message);
+            self.head.apply(Event::Heard(peer));
+            while let Some(message) = link.reader.next()? {
+                self.head.apply(Event::Message(peer, message));
             }
         }
         Ok(link.is_readable)
@@ -217,26 +226,27 @@ impl Server {
     fn drop_link(&mut self, token: mio::Token) {
         if let Some(peer) = self.links.remove(&token).and_then(|link| link.peer) {
             self.tokens.remove(&peer);
-            self.head.closed(peer);
+            self.head.apply(Event::Closed(peer));
         }
     }
 
     /// Returns whether the head has news of its own to act on.
     fn write(&mut self) -> bool {
-        for run in self.head.outbox.messages.chunk_by(|a, b| a.0 == b.0) {
+        for run in self.head.output().messages.chunk_by(|a, b| a.0 == b.0) {
             let Some(token) = self.tokens.get(&run[0].0) else {
                 continue;
             };
             let link = self.links.get_mut(token).expect("a peer's link");
             let was_empty = link.writer.pending_bytes() == 0;
-            run.iter()
-                .for_each(|(_, message)| link.writer.push(message));
+            for (_, message) in run {
+                link.writer.push(message);
+            }
             // A link that was not empty is listed already, or waits for its socket.
             if was_empty || link.writer.pending_bytes() > CONGESTED_BYTES && !link.is_congested {
                 self.unwritten.push(*token);
             }
         }
-        self.head.outbox.messages.clear();
+        self.head.output().messages.clear();
 
         let mut has_news = false;
         for token in self.unwritten.drain(..) {
@@ -247,12 +257,16 @@ impl Server {
             let is_congested = link.writer.pending_bytes() > CONGESTED_BYTES;
             if std::mem::replace(&mut link.is_congested, is_congested) != is_congested {
                 if let Some(peer) = link.peer {
-                    self.head.set_congested(peer, is_congested);
+                    self.head.apply(if is_congested {
+                        Event::Congested(peer)
+                    } else {
+                        Event::Uncongested(peer)
+                    });
                 }
                 has_news = true;
             }
         }
-        for peer in self.head.outbox.closings.drain(..) {
+        for peer in self.head.output().closings.drain(..) {
             if let Some(token) = self.tokens.remove(&peer) {
                 self.links.remove(&token);
             }

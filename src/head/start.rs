@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use signal_hook::consts::SIGTERM;
 
 use super::server::Server;
-use super::{DEFAULT_PIPELINE, Settings};
+use super::settings::{DEFAULT_PIPELINE, Limits, Settings};
 use crate::config::{Config, DEFAULT_PORT};
 use crate::error::{Error, Result};
 use crate::net::stream::{Listener, Stream};
@@ -19,7 +19,8 @@ use crate::util::announce;
 
 /// Serves `build`, or any build, until the head is stopped.
 pub(crate) fn serve_cluster(config: &Config, build: Option<Build>, pipeline: u32) -> Result<()> {
-    let (token, port) = (Token::find(config)?, config.port.unwrap_or(DEFAULT_PORT));
+    let token = Token::find(config)?;
+    let port = config.port.unwrap_or(DEFAULT_PORT);
     let listener = address::listen(config.bind.as_deref(), port).map_err(|cause| {
         let remedy = match cause.kind() {
             ErrorKind::AddrInUse => {
@@ -73,13 +74,13 @@ pub(crate) fn serve_local(
 }
 
 fn settings(config: &Config, build: Option<Build>, pipeline: u32) -> Settings {
-    let (keepalive, has_checkpoint_uri) = (config.keepalive(), config.checkpoint_uri.is_some());
     Settings {
         build,
         pipeline,
-        keepalive,
-        has_checkpoint_uri,
+        keepalive: config.keepalive(),
+        has_checkpoint_uri: config.checkpoint_uri.is_some(),
         local_workers: None,
+        limits: Limits::default(),
     }
 }
 

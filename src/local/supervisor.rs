@@ -24,7 +24,7 @@ use nix::unistd::{ForkResult, Pid, close, fork, setpgid};
 
 use super::Plan;
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::Origin;
+use crate::id::PeerId;
 use crate::net::frame;
 use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous};
 use crate::net::stream::Stream;
@@ -152,7 +152,7 @@ impl Supervisor {
         frame::send(
             &*ours,
             &Hello {
-                origin: Origin::random(),
+                peer: PeerId::random(),
                 role: Role::Supervisor,
             },
         )?;

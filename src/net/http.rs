@@ -20,7 +20,7 @@ use tiny_http::{Header, Method, Request, Response, Server};
 
 use super::gate::{Gate, Guard, Verdict};
 use super::stream::{Listener, Stream};
-use crate::id::Origin;
+use crate::id::unique_name;
 use crate::util::{announce, spawn, warn};
 
 /// Further requests are dropped while this many wait for an answer.
@@ -85,7 +85,7 @@ impl SocketPath {
     }
 
     fn new_in(folder: &Path) -> io::Result<(UnixListener, Self)> {
-        let path = folder.join(format!("dista-{}.http", Origin::random()));
+        let path = folder.join(format!("dista-{}.http", unique_name()));
         let listener = UnixListener::bind(&path)?;
         let file = File::options()
             .read(true)

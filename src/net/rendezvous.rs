@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::stream::{Listener, Stream};
-use crate::id::Origin;
+use crate::id::{PeerId, unique_name};
 
 const PREFIX: &str = "dista-";
 /// The socket of the head, in the private folder of local mode.
@@ -24,13 +24,13 @@ pub(crate) struct Rendezvous {
 }
 
 /// The name of a holder's socket.
-pub(crate) fn socket_name(holder: Origin) -> String {
+pub(crate) fn socket_name(holder: PeerId) -> String {
     format!("{PREFIX}{holder}.sock")
 }
 
 /// A name for the private folder of one local runtime.
 pub(crate) fn folder_name() -> String {
-    format!("{PREFIX}{}.run", Origin::random())
+    format!("{PREFIX}{}.run", unique_name())
 }
 
 impl Rendezvous {

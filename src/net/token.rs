@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::id::{Origin, random_bytes};
+use crate::id::{random_bytes, unique_name};
 use crate::util::hex;
 
 const WHAT_TO_GIVE: &str = "give this user a copy of the cluster's token";
@@ -94,7 +94,7 @@ fn create_if_missing(file: &Path) -> io::Result<()> {
         .recursive(true)
         .mode(0o700)
         .create(file.parent().expect("in a folder"))?;
-    let draft = file.with_extension(Origin::random().to_string());
+    let draft = file.with_extension(unique_name());
     let mut writer = OpenOptions::new()
         .write(true)
         .create_new(true)

@@ -19,10 +19,10 @@ pub(crate) use self::status::{Activity, Span, Timeline, Track};
 pub use self::status::{BuildStats, DriverStats, Stats, WorkerStats};
 pub(crate) use self::value::*;
 use crate::error::{Error, Result};
-use crate::id::{Id, Origin};
+use crate::id::{ActorId, CallId, JobId, ObjectId, PeerId, SnapshotId};
 
 /// Raised whenever a message changes its shape or its meaning.
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum ToHead {
@@ -31,12 +31,14 @@ pub(crate) enum ToHead {
     Submit(Call),
     /// A value that no call makes, or the error of a call that could not be sent.
     Put {
-        id: Id,
+        id: ObjectId,
+        #[serde(with = "crate::error::wire")]
         outcome: Result<Value>,
-        parent: Option<Id>,
+        parent: Option<CallId>,
     },
-    Release(Id),
-    Cancel(Id),
+    Release(ObjectId),
+    /// Cancels the call that makes this result.
+    Cancel(ObjectId),
     Ask(Ticket, Query),
     /// From anyone who holds values.
     Holder(HolderReport),
@@ -51,8 +53,8 @@ pub(crate) enum ToHead {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum FromHead {
     Heartbeat,
-    /// A result exists, has moved or is lost. `None` if its owner had released it.
-    Settled(Id, Option<Result<Value>>),
+    /// A result exists, has moved or is lost.
+    Settled(ObjectId, Settlement),
     Answer(Ticket, Box<Result<Answer>>),
     /// Something for the driver's user to read.
     Notice(String),
@@ -61,59 +63,92 @@ pub(crate) enum FromHead {
     Supervisor(SupervisorOrder),
 }
 
+impl FromHead {
+    #[inline]
+    pub(crate) fn into_settlement(self) -> Result<(ObjectId, Settlement), Self> {
+        match self {
+            Self::Settled(id, settlement) => Ok((id, settlement)),
+            other => Err(other),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn into_worker_order(self) -> Result<WorkerOrder, Self> {
+        match self {
+            Self::Worker(order) => Ok(order),
+            other => Err(other),
+        }
+    }
+}
+
+/// What a result's owner is told of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Settlement {
+    Value(Value),
+    Failed(#[serde(with = "crate::error::wire")] Error),
+    /// The owner had released it, and only needs to know that its call has ended.
+    Released,
+}
+
+impl From<Result<Value>> for Settlement {
+    #[inline]
+    fn from(outcome: Result<Value>) -> Self {
+        outcome.map_or_else(Self::Failed, Self::Value)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum HolderReport {
     /// The sender keeps a copy, a mapping or a decoded form, and wants to hear when it is freed.
-    Cached(Id),
-    Adopted(Vec<(Id, Result<Stored>)>),
+    Cached(ObjectId),
+    Adopted(Vec<(ObjectId, Result<Stored>)>),
     /// The answer to [`HolderOrder::Probe`].
     Alive,
     /// Asks a driver, which does not listen, to connect to the sender.
-    DialMe(Origin),
-    DialFailed(Origin, Error),
+    DialMe(PeerId),
+    DialFailed(PeerId, Error),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum HolderOrder {
-    Free(Id),
+    Free(ObjectId),
     /// Copy these values, to hold them from now on.
-    Adopt(Vec<(Id, Stored)>),
+    Adopt(Vec<(ObjectId, Stored)>),
     Probe,
     Dial(Contact),
-    DialFailed(Origin, Error),
+    DialFailed(PeerId, Error),
     /// This holder has left, so nobody should wait for it.
-    Gone(Origin),
+    Gone(PeerId),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum WorkerReport {
+    /// How the setup functions fared. A worker gets no work before they have passed.
+    SetUp(#[serde(with = "crate::error::wire")] Result<()>),
     Done(Done),
     /// Tasks given back without having started.
-    Returned(Vec<Id>),
+    Returned(Vec<CallId>),
     /// The answer to [`WorkerOrder::Recall`].
-    Recalled(Vec<Id>),
-    /// A call has given up its slot to wait: for the one result `on`, if nothing else can wake it.
-    Waiting {
-        call: Id,
-        on: Option<Id>,
-    },
-    Resumed(Id),
+    Recalled(Vec<CallId>),
+    /// A call waits, and a task has given up its slot for that.
+    Waiting(CallId, Wait),
+    /// A task that waited has a slot again, and its code is about to go on.
+    Resumed(CallId),
+    /// A call will not wait on this watch again.
+    Unwatched(CallId, Ticket),
+    /// A task seems blocked on something that a waiting task holds, so its slot is lent.
+    Blocked(CallId),
     /// A call has passed its time limit.
-    Overdue(Id),
+    Overdue(CallId),
     /// A call that nobody wants does not return. Only a new process is rid of its thread.
-    Stuck(Id),
-    Saved(Id, Box<Result<Saved>>),
+    Stuck(CallId),
+    Saved(SnapshotId, Box<Result<Saved>>),
     /// The actor's state could not be brought back.
-    RestoreFailed(Origin, Error),
+    RestoreFailed(ActorId, Error),
     /// The answer to [`WorkerOrder::DeleteCheckpoint`], whether or not that worked.
-    CheckpointDeleted {
-        actor: Origin,
-        serial: u64,
-    },
-    Fetched {
-        task: Id,
-        timing: Timing,
-    },
+    CheckpointDeleted(SnapshotId),
+    /// A task's inputs have been fetched.
+    Fetched(CallId, Timing),
     Draining,
     /// The drain has run out of time and the worker is about to exit.
     Overrun,
@@ -123,29 +158,26 @@ pub(crate) enum WorkerReport {
 pub(crate) enum WorkerOrder {
     Run(Run),
     /// The leading inputs of the next `Run`, which has too many for one frame and keeps the rest.
-    Inputs(Vec<(Id, Value)>),
+    Inputs(Vec<(ObjectId, Value)>),
     /// Give back up to this many tasks that have not started.
     Recall(u32),
-    /// Nobody wants this call's result. With `evict`, it must not keep its slot either.
-    Abandon {
-        call: Id,
-        evict: bool,
-    },
-    /// This task loses its slot, and runs on, if it has not moved since the last such order.
-    MakeWay(Id),
+    /// Nobody wants this call's result.
+    Abandon(CallId, Abandonment),
     Host(Box<Hosting>),
-    /// Save the actor's state once the calls sent so far have run.
-    Save {
-        id: Id,
-        must_persist: bool,
-    },
+    Save(Save),
     Unhost,
-    DeleteCheckpoint {
-        actor: Origin,
-        serial: u64,
-    },
+    DeleteCheckpoint(SnapshotId),
     Drain,
     Dismiss(Dismissal),
+}
+
+/// What becomes of an abandoned task that has started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Abandonment {
+    /// It keeps its slot until it returns.
+    Cancel,
+    /// It loses its slot unless it returns soon.
+    Evict,
 }
 
 /// Why a worker's time with a head is over.
@@ -154,7 +186,7 @@ pub(crate) enum Dismissal {
     /// It was asked to drain, and has.
     Drained,
     /// It has a stuck thread, and has handed everything over so that it can start afresh.
-    Renew,
+    Restart,
     /// It is not needed any more.
     Stop,
 }
@@ -165,25 +197,25 @@ pub(crate) enum SupervisorOrder {
     Kill(Pid),
 }
 
-/// Pairs an answer with its query.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// Names one of a peer's queries or watches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Ticket(pub(crate) u64);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Query {
     Status,
-    /// The history of one driver, or of all.
-    Timeline(Option<Origin>),
+    /// The history of one job, or of all.
+    Timeline(Option<JobId>),
     Drain(String),
     Stop,
     /// Where these values are, now that fetching them from `holder` has failed. The answer waits
     /// until the head knows whether that holder lives.
     Locate {
-        holder: Origin,
-        ids: Vec<Id>,
+        holder: PeerId,
+        ids: Vec<ObjectId>,
     },
     /// Moves an actor's stored value to the actor's driver. The answer waits until it is there.
-    Entrust(Id),
+    Replicate(ObjectId),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::FunctionId;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind};
-use crate::id::Origin;
+use crate::id::PeerId;
 
 /// A peer is dead after this many heartbeats in a row have not come. Beats are counted by the one
 /// who waits, not read off a clock, so a machine that was suspended blames nobody.
@@ -18,7 +19,7 @@ pub(crate) struct Pid(pub(crate) u32);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
-    pub(crate) origin: Origin,
+    pub(crate) peer: PeerId,
     pub(crate) role: Role,
 }
 
@@ -66,11 +67,18 @@ pub(crate) struct Build {
     pub(crate) digest: String,
     /// The executable's name, for people.
     pub(crate) program: String,
-    /// Qualified names, indexed by [`FunctionId`](super::FunctionId).
+    /// Qualified names, indexed by [`FunctionId`].
     pub(crate) functions: Vec<String>,
 }
 
 impl Build {
+    /// A head for any build cannot vouch for the numbers that peers send, so any has a name.
+    pub(crate) fn name(&self, function: FunctionId) -> &str {
+        self.functions
+            .get(function.0 as usize)
+            .map_or("", String::as_str)
+    }
+
     pub(crate) fn mismatch(&self, peer: &Self) -> Error {
         let text = format!(
             "registry mismatch: this peer was built with different tasks: it is {peer} and the \

@@ -60,6 +60,8 @@ pub struct WorkerStats {
     pub actor_type: String,
     /// Whether it is handing its work over.
     pub draining: bool,
+    /// Why it does not run tasks as it should, such as a setup function that failed.
+    pub problem: Option<String>,
 }
 
 /// One program.

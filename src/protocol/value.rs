@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Payload, Pid};
-use crate::id::Origin;
+use crate::id::PeerId;
 
 /// The largest value that travels through the head.
 pub(crate) const MAX_INLINE_BYTES: usize = 64 << 10;
@@ -42,7 +42,7 @@ pub(crate) struct Stored {
 /// How to reach a holder.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Contact {
-    pub(crate) origin: Origin,
+    pub(crate) peer: PeerId,
     /// `None` for a driver, which does not listen but dials those who ask.
     pub(crate) address: Option<String>,
 }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::client::{Binding, Client, IdSource, Session};
 use crate::codec::{self, Data, Encoded, Source};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::Id;
+use crate::id::ObjectId;
 use crate::protocol::{HolderReport, MAX_INLINE_BYTES, Options, Parent, Shape, ToHead};
 use crate::transfer::Prepared;
 use crate::util::lock;
@@ -21,11 +21,11 @@ type DecodedValue = Arc<Mutex<Option<Arc<dyn Any + Send + Sync>>>>;
 
 /// The values that a worker has decoded for `Arc` parameters.
 #[derive(Default)]
-pub(crate) struct Decoded(Mutex<FxHashMap<Id, DecodedValue>>);
+pub(crate) struct Decoded(Mutex<FxHashMap<ObjectId, DecodedValue>>);
 
 impl Decoded {
     /// Dropping what this returns may run user code.
-    pub(crate) fn remove(&self, id: Id) -> Option<impl Send + use<>> {
+    pub(crate) fn remove(&self, id: ObjectId) -> Option<impl Send + use<>> {
         lock(&self.0).remove(&id)
     }
 }
@@ -53,7 +53,7 @@ pub(crate) enum Output {
 pub struct Invocation<'a> {
     context: Context<'a>,
     arguments: &'a [u8],
-    inputs: &'a [(Id, Encoded)],
+    inputs: &'a [(ObjectId, Encoded)],
     pub(crate) output: Output,
 }
 
@@ -65,7 +65,7 @@ impl<'a> Invocation<'a> {
     pub(crate) fn new(
         context: Context<'a>,
         arguments: &'a [u8],
-        inputs: &'a [(Id, Encoded)],
+        inputs: &'a [(ObjectId, Encoded)],
     ) -> Self {
         Self {
             context,
@@ -91,7 +91,7 @@ impl<'a> Invocation<'a> {
         Binding::read(&mut { self.arguments })
     }
 
-    fn take_inputs(&mut self, count: usize) -> Result<&'a [(Id, Encoded)]> {
+    fn take_inputs(&mut self, count: usize) -> Result<&'a [(ObjectId, Encoded)]> {
         self.inputs.split_off(..count).ok_or_else(malformed)
     }
 

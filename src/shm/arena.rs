@@ -23,7 +23,7 @@ use super::copy::copy;
 use super::ranges::{Range, Ranges};
 use super::view::{Tier, View};
 use crate::codec::Shared;
-use crate::id::Origin;
+use crate::id::unique_name;
 use crate::util::{lock, spawn, uninterrupted};
 
 /// Ranges start on a page, so that each can give its pages back alone.
@@ -63,7 +63,7 @@ fn unnamed_file(folder: &Path) -> io::Result<File> {
     }
     // Some file systems, such as NFS, have no unnamed files. A process that is killed between these
     // two calls leaves an empty file behind.
-    let path = folder.join(format!("dista-{}.store", Origin::random()));
+    let path = folder.join(format!("dista-{}.store", unique_name()));
     let file = options.create_new(true).open(&path)?;
     fs::remove_file(path)?;
     Ok(file)

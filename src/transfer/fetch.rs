@@ -11,7 +11,7 @@ use super::link::{Fetched, Link};
 use super::wire::Opening;
 use crate::codec::Shared;
 use crate::error::{Error, Result};
-use crate::id::{Id, Origin};
+use crate::id::{ObjectId, PeerId};
 use crate::net::rendezvous::socket_name;
 use crate::net::stream::Stream;
 use crate::net::{address, frame, handshake};
@@ -28,7 +28,7 @@ pub(crate) enum Keep {
 /// Another holder's value, kept for later readers in this process.
 pub(super) struct Kept {
     value: Fetched,
-    holder: Origin,
+    holder: PeerId,
 }
 
 /// Our dealings with one other holder.
@@ -67,21 +67,26 @@ impl Remote {
 
 impl Exchange {
     /// The value `id`, if this process holds it or has a copy.
-    pub(crate) fn at_hand(&self, id: Id) -> Option<Result<Shared>> {
+    pub(crate) fn at_hand(&self, id: ObjectId) -> Option<Result<Shared>> {
         self.find(id).map(|value| value.bytes())
     }
 
-    pub(crate) fn has(&self, id: Id) -> bool {
+    pub(crate) fn has(&self, id: ObjectId) -> bool {
         self.find(id).is_some()
     }
 
-    fn find(&self, id: Id) -> Option<Fetched> {
+    fn find(&self, id: ObjectId) -> Option<Fetched> {
         let held = lock(&self.held).get(&id).cloned().map(Fetched::Copied);
         held.or_else(|| Some(lock(&self.copies).get(&id)?.value.clone()))
     }
 
     /// The values `ids`, which are all with `holder`, in one request.
-    pub(crate) fn fetch(&self, holder: &Contact, ids: &[Id], keep: Keep) -> Vec<Result<Shared>> {
+    pub(crate) fn fetch(
+        &self,
+        holder: &Contact,
+        ids: &[ObjectId],
+        keep: Keep,
+    ) -> Vec<Result<Shared>> {
         self.obtain(holder, ids, keep)
             .into_iter()
             .map(|value| value?.bytes())
@@ -89,7 +94,7 @@ impl Exchange {
     }
 
     /// Copies values into our own store, to hold them from now on.
-    pub(crate) fn adopt(&self, values: &[(Id, Stored)]) -> Vec<(Id, Result<Stored>)> {
+    pub(crate) fn adopt(&self, values: &[(ObjectId, Stored)]) -> Vec<(ObjectId, Result<Stored>)> {
         let own = |value: Result<Fetched>| match value? {
             Fetched::Copied(extent) => Ok(extent),
             Fetched::Mapped(bytes) => {
@@ -98,7 +103,7 @@ impl Exchange {
             }
         };
         let mut adopted = Vec::new();
-        for run in values.chunk_by(|a, b| a.1.holder.origin == b.1.holder.origin) {
+        for run in values.chunk_by(|a, b| a.1.holder.peer == b.1.holder.peer) {
             let ids: Vec<_> = run.iter().map(|&(id, _)| id).collect();
             let obtain = || self.obtain(&run[0].1.holder, &ids, Keep::No);
             // A link that has aged fails once, and is then made anew.
@@ -113,8 +118,8 @@ impl Exchange {
         adopted
     }
 
-    fn obtain(&self, holder: &Contact, ids: &[Id], keep: Keep) -> Vec<Result<Fetched>> {
-        let remote = self.remote(holder.origin);
+    fn obtain(&self, holder: &Contact, ids: &[ObjectId], keep: Keep) -> Vec<Result<Fetched>> {
+        let remote = self.remote(holder.peer);
         let _turn = lock(&remote.turn);
         let found: Vec<_> = ids.iter().map(|&id| self.find(id)).collect();
         let mut seen = FxHashSet::default();
@@ -140,14 +145,14 @@ impl Exchange {
                     id,
                     Kept {
                         value: value.clone(),
-                        holder: holder.origin,
+                        holder: holder.peer,
                     },
                 );
                 self.uplink
                     .send_soon(&ToHead::Holder(HolderReport::Cached(id)));
             }
         }
-        let value = |(id, found): (&Id, Option<Fetched>)| {
+        let value = |(id, found): (&ObjectId, Option<Fetched>)| {
             found.map_or_else(|| fetched.as_ref().map_err(Error::clone)?[id].clone(), Ok)
         };
         ids.iter().zip(found).map(value).collect()
@@ -157,7 +162,7 @@ impl Exchange {
         &self,
         remote: &Remote,
         holder: &Contact,
-        ids: Vec<Id>,
+        ids: Vec<ObjectId>,
     ) -> Result<Vec<Result<Fetched>>> {
         let link = self.link(remote, holder)?;
         link.fetch(ids, self.holder.shm, &self.holder.store)
@@ -171,7 +176,7 @@ impl Exchange {
             })
     }
 
-    fn remote(&self, holder: Origin) -> Arc<Remote> {
+    fn remote(&self, holder: PeerId) -> Arc<Remote> {
         Arc::clone(lock(&self.remotes).entry(holder).or_default())
     }
 
@@ -184,7 +189,7 @@ impl Exchange {
                 Some(_) => remote.set(self.reach(self.dial(holder, &Opening::Reader))),
                 // `close` may have come before `remote` was made, and then nothing would end the wait.
                 None if self.uplink.has_ended() => remote.give_up(),
-                None => self.uplink.send(HolderReport::DialMe(holder.origin)),
+                None => self.uplink.send(HolderReport::DialMe(holder.peer)),
             }
             // A driver's call can get lost on the way in, so it is asked again.
             let waited = remote.changed.wait_timeout_while(
@@ -220,7 +225,7 @@ impl Exchange {
             .holder
             .neighbours
             .as_ref()
-            .map(|folder| folder.connect(&socket_name(worker.origin)));
+            .map(|folder| folder.connect(&socket_name(worker.peer)));
         let stream = match (near, self.uplink.head_ip()) {
             (Some(Ok(stream)), _) => Ok(stream),
             // Local mode has no other way, and no setting that could be wrong.
@@ -239,7 +244,7 @@ impl Exchange {
     }
 
     /// The outcome of asking `driver` to connect to us.
-    pub(crate) fn dialled_by(&self, driver: Origin, stream: Result<Stream>) {
+    pub(crate) fn dialled_by(&self, driver: PeerId, stream: Result<Stream>) {
         let remote = lock(&self.remotes).get(&driver).cloned();
         // A driver that was asked twice calls twice, and the first link may be in use.
         if let Some(remote) = remote.filter(|remote| matches!(*lock(&remote.reach), Reach::Unknown))
@@ -249,12 +254,12 @@ impl Exchange {
     }
 
     /// Stops waiting for a holder that has left, and lets go of its memory.
-    pub(crate) fn forget(&self, holder: Origin) {
+    pub(crate) fn forget(&self, holder: PeerId) {
         let Some(remote) = lock(&self.remotes).remove(&holder) else {
             return;
         };
         remote.give_up();
-        let is_its_memory = |_: &Id, copy: &mut Kept| {
+        let is_its_memory = |_: &ObjectId, copy: &mut Kept| {
             copy.holder == holder && matches!(copy.value, Fetched::Mapped(_))
         };
         let _copies: Vec<_> = lock(&self.copies).extract_if(is_its_memory).collect();
@@ -278,6 +283,7 @@ mod tests {
 
     use super::*;
     use crate::config::{Builder, Config};
+    use crate::id::Namespace;
     use crate::net::token::Token;
     use crate::net::uplink::Uplink;
     use crate::shm::Store;
@@ -287,7 +293,7 @@ mod tests {
     fn a_driver_is_not_awaited_once_the_head_has_gone() {
         let (uplink, head) = Uplink::unattended();
         let driver = Contact {
-            origin: Origin(1),
+            peer: PeerId::from_number(1),
             address: None,
         };
         let holder = Holder {
@@ -302,10 +308,7 @@ mod tests {
         exchange.close();
 
         let (sender, outcome) = mpsc::channel();
-        let id = Id {
-            origin: driver.origin,
-            serial: 0,
-        };
+        let id = Namespace::from(driver.peer).object(0);
         thread::spawn(move || {
             sender.send(exchange.fetch(&driver, &[id], Keep::No).remove(0).err())
         });

@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::wire::{LeaseId, Offer, Request};
 use crate::codec::Shared;
 use crate::error::{Error, Result};
-use crate::id::Id;
+use crate::id::ObjectId;
 use crate::net::descriptor;
 use crate::net::frame::{self, FrameWriter};
 use crate::net::stream::{Hurried, Stream};
@@ -72,7 +72,7 @@ impl Link {
     /// Fetches `ids`, for one caller at a time. After an error the link is of no further use.
     pub(super) fn fetch(
         self: &Arc<Self>,
-        ids: Vec<Id>,
+        ids: Vec<ObjectId>,
         may_map: bool,
         store: &Store,
     ) -> io::Result<Vec<Result<Fetched>>> {

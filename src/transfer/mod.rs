@@ -18,7 +18,7 @@ pub(crate) use self::fetch::Keep;
 use self::fetch::{Kept, Remote};
 use crate::codec::Sink;
 use crate::error::{Error, Result};
-use crate::id::{Id, Origin};
+use crate::id::{ObjectId, PeerId};
 use crate::net::rendezvous::Rendezvous;
 use crate::net::token::Token;
 use crate::net::uplink::Uplink;
@@ -41,10 +41,10 @@ pub(crate) struct Exchange {
     holder: Holder,
     uplink: Arc<Uplink>,
     /// The values for which the head names us.
-    held: Mutex<FxHashMap<Id, Arc<Extent>>>,
+    held: Mutex<FxHashMap<ObjectId, Arc<Extent>>>,
     /// Others' values, kept until the head frees them.
-    copies: Mutex<FxHashMap<Id, Kept>>,
-    remotes: Mutex<FxHashMap<Origin, Arc<Remote>>>,
+    copies: Mutex<FxHashMap<ObjectId, Kept>>,
+    remotes: Mutex<FxHashMap<PeerId, Arc<Remote>>>,
     bytes_fetched: AtomicU64,
     adopted: AtomicU64,
 }
@@ -91,14 +91,14 @@ impl Exchange {
 
     /// Makes `value` available as `id`, until the head frees it.
     #[inline]
-    pub(crate) fn publish(&self, id: Id, value: Prepared) -> Value {
+    pub(crate) fn publish(&self, id: ObjectId, value: Prepared) -> Value {
         match value {
             Prepared::Inline(bytes) => Value::Inline(bytes),
             Prepared::Stored(extent) => Value::Stored(Box::new(self.hold(id, Arc::new(extent)))),
         }
     }
 
-    fn hold(&self, id: Id, extent: Arc<Extent>) -> Stored {
+    fn hold(&self, id: ObjectId, extent: Arc<Extent>) -> Stored {
         let file = (Pid(std::process::id()), extent.descriptor());
         let stored = Stored {
             len: extent.len(),
@@ -109,7 +109,7 @@ impl Exchange {
         stored
     }
 
-    pub(crate) fn free(&self, id: Id) {
+    pub(crate) fn free(&self, id: ObjectId) {
         // Bound first, so that they are dropped after the locks.
         let _held = lock(&self.held).remove(&id);
         let _copy = lock(&self.copies).remove(&id);
@@ -124,8 +124,8 @@ impl Exchange {
             .for_each(|remote| remote.give_up());
     }
 
-    pub(crate) fn origin(&self) -> Origin {
-        self.holder.contact.origin
+    pub(crate) fn peer(&self) -> PeerId {
+        self.holder.contact.peer
     }
 
     pub(crate) fn neighbours(&self) -> Option<&Rendezvous> {

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::Exchange;
 use super::wire::{LeaseId, Offer, Opening, Request};
 use crate::error::{Error, Result};
-use crate::id::Id;
+use crate::id::ObjectId;
 use crate::net::stream::Stream;
 use crate::net::{descriptor, frame};
 use crate::protocol::{Contact, HolderReport};
@@ -42,15 +42,13 @@ impl Exchange {
 
     /// Connects to a worker that wants our values, and serves it.
     pub(crate) fn dial_reader(self: &Arc<Self>, reader: Contact) {
-        let (exchange, origin) = (Arc::clone(self), reader.origin);
+        let (exchange, peer) = (Arc::clone(self), reader.peer);
         let failed = move |exchange: &Self, cause: Error| {
             let cause = Error::io("the driver cannot send a large argument", cause);
-            exchange
-                .uplink
-                .send(HolderReport::DialFailed(origin, cause));
+            exchange.uplink.send(HolderReport::DialFailed(peer, cause));
         };
         let spawned = spawn("serve", move || {
-            match exchange.dial(&reader, &Opening::Holder(exchange.holder.contact.origin)) {
+            match exchange.dial(&reader, &Opening::Holder(exchange.holder.contact.peer)) {
                 Ok(stream) => exchange.serve(&stream),
                 Err(cause) => failed(&exchange, cause),
             }
@@ -89,7 +87,7 @@ impl Exchange {
     fn answer(
         &self,
         mut stream: &Stream,
-        ids: &[Id],
+        ids: &[ObjectId],
         mut leases: Option<&mut Leases>,
     ) -> Result<()> {
         let held = lock(&self.held);

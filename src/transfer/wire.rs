@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::id::{Id, Origin};
+use crate::id::{ObjectId, PeerId};
 use crate::shm::Tier;
 
 /// The dialler's first message.
@@ -11,13 +11,13 @@ pub(super) enum Opening {
     /// The dialler will read.
     Reader,
     /// The dialler is this driver, which was asked to connect and will serve.
-    Holder(Origin),
+    Holder(PeerId),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     /// Answered with a list of offers, and then with what each of them announces, in order.
-    Fetch { ids: Vec<Id>, may_map: bool },
+    Fetch { ids: Vec<ObjectId>, may_map: bool },
     /// The reader no longer sees this range.
     Return(LeaseId),
 }

@@ -7,8 +7,8 @@ use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -22,31 +22,33 @@ use super::Worker;
 use crate::net::rendezvous::socket_name;
 use crate::process::{exit, flush_output};
 use crate::protocol::{Dismissal, WorkerReport};
-use crate::util::{announce, counted, lock, spawn, warn};
+use crate::util::{announce, counted, spawn, warn};
 
 /// How long an ending worker waits for checkpoints that are being written or deleted.
-const ERRAND_PATIENCE: Duration = Duration::from_secs(3);
+const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(3);
 /// How long it waits for stdout, whose lock a stuck task may hold.
 const OUTPUT_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) struct Life {
     is_local: bool,
+    drain_limit: Duration,
     is_ending: AtomicBool,
     /// Set by the signal's handler itself, so that no thread's delay can hide it.
     is_terminated: Arc<AtomicBool>,
-    /// Has a clone for each errand that should finish before the process ends.
-    errands: Arc<()>,
+    /// Has a clone for each piece of work that should finish before the process ends.
+    exit_delays: Arc<()>,
 }
 
 impl Life {
-    pub(super) fn new(is_local: bool) -> Self {
+    pub(super) fn new(is_local: bool, drain_limit: Duration) -> Self {
         let is_terminated = Arc::new(AtomicBool::new(false));
         signal_hook::flag::register(SIGTERM, Arc::clone(&is_terminated)).expect("it has a handler");
         Self {
             is_local,
+            drain_limit,
             is_ending: AtomicBool::new(false),
             is_terminated,
-            errands: Arc::new(()),
+            exit_delays: Arc::new(()),
         }
     }
 
@@ -57,58 +59,20 @@ impl Life {
         }
     }
 
-    pub(super) fn errand(&self) -> impl Send + use<> {
-        Arc::clone(&self.errands)
-    }
-}
-
-pub(super) struct Drain {
-    limit: Duration,
-    deadline: OnceLock<Instant>,
-}
-
-impl Drain {
-    pub(super) fn new(limit: Duration) -> Self {
-        Self {
-            limit,
-            deadline: OnceLock::new(),
-        }
-    }
-
-    #[inline]
-    pub(super) fn has_begun(&self) -> bool {
-        self.deadline.get().is_some()
+    pub(super) fn delay_exit(&self) -> impl Send + use<> {
+        Arc::clone(&self.exit_delays)
     }
 }
 
 pub(super) const DRAINED: &str = "dista worker: drained";
 
 impl Worker {
-    pub(super) fn begin_drain(&self) {
-        // Under the pool's lock, so that the head hears of the drain before any task comes back.
-        let state = self.pool.state();
-        if self
-            .drain
-            .deadline
-            .set(Instant::now() + self.drain.limit)
-            .is_ok()
-        {
-            self.session.uplink.send(WorkerReport::Draining);
-        }
-        drop(state);
-        self.return_abandoned();
-    }
-
-    /// Gives up if the drain has run out of time, and else says when it will.
-    pub(super) fn watch_drain(&self, now: Instant) -> Option<Instant> {
-        let deadline = *self.drain.deadline.get()?;
-        if now < deadline {
-            return Some(deadline);
-        }
+    /// The drain has run out of time.
+    pub(super) fn overrun(&self) -> ! {
         self.life.claim_ending();
-        let tasks = counted(self.pool.measure().1, "running task");
+        let tasks = counted(self.state().core.unfinished(), "running task");
         let (results, bytes) = self.session.exchange.holdings();
-        let actor = if lock(&self.mailbox).is_some() {
+        let actor = if self.state().core.is_hosting() {
             ", and an actor"
         } else {
             ""
@@ -119,7 +83,7 @@ impl Worker {
         };
         warn(format_args!(
             "dista worker: not drained within {:?} (DISTA_DRAIN_SECONDS); leaving behind {tasks} and {} of {bytes} bytes{actor}{remedy}",
-            self.drain.limit,
+            self.life.drain_limit,
             counted(results, "result"),
         ));
         self.session.uplink.send(WorkerReport::Overrun);
@@ -129,9 +93,9 @@ impl Worker {
 
     pub(super) fn dismissed(&self, reason: Dismissal) -> ! {
         self.life.claim_ending();
-        let has_drained = reason == Dismissal::Drained || self.drain.has_begun();
+        let has_drained = reason == Dismissal::Drained || self.is_draining();
         self.wind_up(has_drained.then_some(DRAINED));
-        if reason == Dismissal::Renew && !has_drained && !self.life.is_local {
+        if reason == Dismissal::Restart && !has_drained && !self.life.is_local {
             warn("dista worker: starting afresh, to be rid of a task that does not return");
             start_afresh(&self.life);
         }
@@ -139,7 +103,7 @@ impl Worker {
     }
 
     pub(super) fn rejoin(&self, why: &str) -> ! {
-        if self.life.is_local || self.drain.has_begun() {
+        if self.life.is_local || self.is_draining() {
             self.dismissed(Dismissal::Stop);
         }
         self.life.claim_ending();
@@ -150,24 +114,29 @@ impl Worker {
         start_afresh(&self.life)
     }
 
+    fn is_draining(&self) -> bool {
+        self.state().core.is_draining()
+    }
+
     pub(super) fn remove_socket(&self) {
         let exchange = &self.session.exchange;
         if let Some(folder) = exchange.neighbours() {
-            folder.remove(&socket_name(exchange.origin()));
+            folder.remove(&socket_name(exchange.peer()));
         }
     }
 
     /// Frees what would outlive the process: its socket's name, and the pages of its store that a
     /// reader's mapping would keep.
     fn wind_up(&self, last_words: Option<&'static str>) {
-        self.end_actor();
+        // A checkpoint that is being written is then deleted again.
+        self.state().core.unhost(self.clock.now());
         self.remove_socket();
         let exchange = &self.session.exchange;
         exchange.close();
         exchange.store().trim();
 
-        let deadline = Instant::now() + ERRAND_PATIENCE;
-        while Arc::strong_count(&self.life.errands) > 1 && Instant::now() < deadline {
+        let deadline = Instant::now() + CHECKPOINT_PATIENCE;
+        while Arc::strong_count(&self.life.exit_delays) > 1 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
         let (done, finished) = bounded::<()>(0);

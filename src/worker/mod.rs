@@ -1,29 +1,36 @@
 //! A worker: it runs tasks on a fixed pool of threads, or hosts one actor.
+//!
+//! [`core`] makes every decision. The rest gives it threads, a clock and the link to the head. The
+//! core and the pool share one lock, under which reports are also queued, so the head hears of
+//! things in the order that they happened.
 
+mod activity;
 mod actor;
-mod calls;
-mod cpu_clock;
+pub(crate) mod core;
 mod execute;
 mod heap;
 mod life;
+mod metrics;
 mod panics;
 mod pool;
 mod start;
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use self::actor::{Mailbox, Step};
-use self::life::Drain;
+use self::core::{Core, Exit, Instruction, StayId};
+use self::execute::Inputs;
 use self::pool::Pool;
 pub(crate) use self::pool::STACK_BYTES;
 pub(crate) use self::start::{is_this_process, serve_cluster, serve_local};
 use crate::checkpoint::Checkpoints;
 use crate::client::{Home, IdSource, Session};
-use crate::error::{Error, Result};
-use crate::id::Id;
-use crate::metrics::Page;
-use crate::protocol::{RunKind, Timing, Value, WorkerOrder};
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{CallId, ObjectId};
+use crate::metrics::Histogram;
+use crate::net::uplink::Waker;
+use crate::protocol::{Timing, Wait, WaitEnd, WorkerOrder, WorkerReport};
 use crate::registry::Decoded;
 use crate::util::lock;
 
@@ -31,20 +38,42 @@ struct Worker {
     session: Arc<Session>,
     ids: Arc<IdSource>,
     clock: Clock,
-    pool: Pool,
-    /// The hosted actor's.
-    mailbox: Mutex<Option<Arc<Mailbox>>>,
-    /// Inputs that have come ahead of their call.
-    early_inputs: Mutex<Vec<(Id, Value)>>,
+    state: Mutex<State>,
+    /// The actor has gone, so the pool's threads may read the link again.
+    unhosted: Condvar,
     decoded: Decoded,
     checkpoints: Option<Checkpoints>,
-    /// How the setup functions fared. Calls wait for this.
-    setup: OnceLock<Result<(), Error>>,
-    drain: Drain,
     life: life::Life,
 }
 
-/// Tells the time as the head does.
+struct State {
+    core: Core<Inputs>,
+    pool: Pool,
+    /// The actor's thread, while it has no step.
+    sleeping_actor: Option<(StayId, Waker)>,
+    /// The threads whose calls lack a slot.
+    parked: Vec<(CallId, Thread)>,
+    was_hosting: bool,
+    /// Ending the process takes long, so that is done once the lock is free.
+    exit: Option<Exit>,
+    durations: Histogram,
+}
+
+impl State {
+    fn new(slots: usize, limits: core::Limits) -> Self {
+        Self {
+            core: Core::new(slots, limits),
+            pool: Pool::new(slots),
+            sleeping_actor: None,
+            parked: Vec::new(),
+            was_hosting: false,
+            exit: None,
+            durations: Histogram::default(),
+        }
+    }
+}
+
+/// The time since the worker joined.
 struct Clock {
     joined: Instant,
     head_time_then: Duration,
@@ -52,48 +81,143 @@ struct Clock {
 
 impl Clock {
     #[inline]
-    fn timing(&self, start: Instant, end: Instant, thread: u16) -> Timing {
-        let start_nanos = (start - self.joined + self.head_time_then).as_nanos() as u64;
+    fn now(&self) -> Duration {
+        self.joined.elapsed()
+    }
+
+    #[inline]
+    fn at(&self, instant: Instant) -> Duration {
+        instant - self.joined
+    }
+
+    /// By the head's clock.
+    #[inline]
+    fn timing(&self, start: Duration, end: Duration, thread: u16) -> Timing {
         Timing {
-            start_nanos,
+            start_nanos: (start + self.head_time_then).as_nanos() as u64,
             nanos: (end - start).as_nanos() as u64,
             thread,
         }
     }
 }
 
-impl Home for Worker {
+impl Worker {
     #[inline]
-    fn obey(self: Arc<Self>, order: WorkerOrder) {
-        match order {
-            WorkerOrder::Run(mut run) => {
-                if !run.inputs.is_empty() {
-                    run.inputs
-                        .splice(..0, std::mem::take(&mut *lock(&self.early_inputs)));
-                }
-                match run.kind {
-                    RunKind::Task(_) => self.accept(run),
-                    RunKind::Actor | RunKind::Replay => self.post(Step::Call(run)),
-                }
-            }
-            WorkerOrder::Inputs(inputs) => lock(&self.early_inputs).extend(inputs),
-            WorkerOrder::Recall(count) => self.recall(count as usize),
-            WorkerOrder::Abandon { call, evict } => self.abandon(call, evict),
-            WorkerOrder::MakeWay(task) => self.make_way(task),
-            WorkerOrder::Host(hosting) => self.host(*hosting),
-            WorkerOrder::Save { id, must_persist } => self.post(Step::Save { id, must_persist }),
-            WorkerOrder::Unhost => self.unhost(),
-            WorkerOrder::DeleteCheckpoint { actor, serial } => {
-                self.delete_checkpoint(actor, serial)
-            }
-            WorkerOrder::Drain => self.begin_drain(),
-            WorkerOrder::Dismiss(reason) => self.dismissed(reason),
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Tells the core something, and does all that follows from it.
+    fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Core<Inputs>, Duration) -> T) -> T {
+        let mut state = self.state();
+        let outcome = event(&mut state.core, self.clock.now());
+        self.start_tasks(&mut state);
+        self.carry_out(&mut state);
+        outcome
+    }
+
+    #[inline]
+    fn start_tasks(&self, state: &mut State) {
+        let now = self.clock.now();
+        while let Some(task) = state.core.next_task(now) {
+            state.pool.submit(task);
         }
     }
 
-    fn freed(&self, id: Id) {
+    /// Follows the core's instructions, and wakes the threads that have something to do.
+    #[inline]
+    fn carry_out(self: &Arc<Self>, state: &mut State) {
+        let uplink = &self.session.uplink;
+        while let Some(instruction) = state.core.next_instruction() {
+            self.follow(instruction, state);
+        }
+        state.pool.wake_one(uplink);
+        if let Some((_, waker)) = state
+            .sleeping_actor
+            .take_if(|(stay, _)| state.core.has_step(*stay))
+        {
+            uplink.wake(&waker);
+        }
+        if state.was_hosting != state.core.is_hosting() {
+            state.was_hosting = state.core.is_hosting();
+            state.pool.wake_all(uplink);
+            self.unhosted.notify_all();
+        }
+    }
+
+    fn follow(self: &Arc<Self>, instruction: Instruction, state: &mut State) {
+        let uplink = &self.session.uplink;
+        match instruction {
+            // The waiting thread writes this, with whatever else it has to say.
+            Instruction::Report(report @ WorkerReport::Waiting(..)) => {
+                uplink.send_soon(&report.into())
+            }
+            Instruction::Report(report) => uplink.send(report),
+            Instruction::Fetch(task, inputs) => self.fetch(task, inputs),
+            Instruction::Resume(call) => {
+                for (_, thread) in state.parked.extract_if(.., |(parked, _)| *parked == call) {
+                    thread.unpark();
+                }
+            }
+            Instruction::Host(stay, hosting) => self.host(stay, *hosting),
+            Instruction::DeleteCheckpoint(checkpoint) => self.delete_checkpoint(checkpoint),
+            Instruction::Exit(exit) => state.exit = state.exit.or(Some(exit)),
+        }
+    }
+
+    fn exit_if_told(&self, mut state: MutexGuard<'_, State>) {
+        let exit = state.exit.take();
+        drop(state);
+        match exit {
+            Some(Exit::Dismissed(reason)) => self.dismissed(reason),
+            Some(Exit::Overrun) => self.overrun(),
+            None => {}
+        }
+    }
+
+    /// Returns once `call` may go on.
+    fn park_for_slot<'a>(
+        &'a self,
+        call: CallId,
+        mut state: MutexGuard<'a, State>,
+    ) -> MutexGuard<'a, State> {
+        while state.core.lacks_slot(call) {
+            state.parked.push((call, thread::current()));
+            drop(state);
+            thread::park();
+            state = self.state();
+        }
+        state
+    }
+}
+
+impl Home for Worker {
+    #[inline]
+    fn obey(&self, orders: &mut dyn Iterator<Item = WorkerOrder>) {
+        let mut state = self.state();
+        let now = self.clock.now();
+        for order in orders {
+            // An eviction or a drain sets an alarm, which the pump must learn of.
+            if !matches!(order, WorkerOrder::Run(_)) {
+                self.session.uplink.nudge();
+            }
+            state
+                .core
+                .obey(order, now, |id| self.session.exchange.has(id));
+        }
+    }
+
+    #[inline]
+    fn orders_ended(self: Arc<Self>) {
+        let mut state = self.state();
+        self.start_tasks(&mut state);
+        self.carry_out(&mut state);
+        self.exit_if_told(state);
+    }
+
+    fn freed(&self, id: ObjectId) {
         if let Some(value) = self.decoded.remove(id) {
-            self.session.chores.run(|| panics::discard(value));
+            self.session.background.run(|| panics::discard(value));
         }
     }
 
@@ -102,70 +226,43 @@ impl Home for Worker {
     }
 
     fn tick(self: Arc<Self>, now: Instant) -> Option<Instant> {
-        self.return_abandoned();
-        [self.ring_alarms(now), self.watch_drain(now)]
-            .into_iter()
-            .flatten()
-            .min()
+        let mut state = self.state();
+        let State { core, pool, .. } = &mut *state;
+        let due = core.tick(self.clock.at(now), |task| pool.observe(task));
+        // Without a thread, a slot that was lent or taken back stays empty until the next tick.
+        let _ = self.add_threads(&mut state, 0);
+        self.carry_out(&mut state);
+        self.exit_if_told(state);
+        self.clock.joined.checked_add(due?)
     }
 
-    fn begin_wait(self: Arc<Self>, call: Id, on: Option<Id>) -> Result<()> {
-        self.give_up_slot(call, on)
+    fn begin_wait(self: Arc<Self>, call: CallId, wait: Wait) -> Result<()> {
+        let mut state = self.state();
+        let has_slot = state.core.has_slot(call);
+        self.add_threads(&mut state, has_slot.into())
+            .map_err(|cause| {
+                let text = format!("this task cannot wait: no thread can take its slot: {cause}");
+                Error::new(ErrorKind::Limit, text)
+            })?;
+        let outcome = state.core.begin_wait(call, wait, self.clock.now());
+        self.carry_out(&mut state);
+        outcome
     }
 
-    fn end_wait(&self, call: Id) {
-        self.retake_slot(call);
+    fn end_wait(self: Arc<Self>, call: CallId, end: WaitEnd) {
+        let mut state = self.state();
+        state.core.end_wait(call, end, self.clock.now());
+        self.carry_out(&mut state);
     }
 
-    fn is_cancelled(&self, call: Id) -> bool {
-        self.pool.is_cancelled(call)
+    fn await_slot(&self, call: CallId) {
+        drop(self.park_for_slot(call, self.state()));
     }
-}
 
-/// The page of a worker, which may not have joined yet.
-fn metrics(worker: Option<&Worker>) -> String {
-    let gauge = |read: fn(&Worker) -> u64| worker.map_or(0, read);
-    let (durations, depth) = worker
-        .map(|worker| worker.pool.measure())
-        .unwrap_or_default();
-    let (results, result_bytes) = worker
-        .map(|worker| worker.session.exchange.holdings())
-        .unwrap_or_default();
-
-    let mut page = Page::new("dista_worker_");
-    page.counter(
-        "tasks_finished_total",
-        "Tasks and methods run here.",
-        durations.count(),
-    );
-    page.histogram("task_duration_seconds", "Time spent in a call.", &durations);
-    page.gauge("queue_depth", "Tasks here that have not ended.", depth);
-    page.gauge("results", "Stored results held here.", results);
-    page.gauge("result_bytes", "The size of those results.", result_bytes);
-    page.gauge(
-        "store_bytes",
-        "Shared memory in use.",
-        gauge(|w| w.session.exchange.store().resident_bytes()),
-    );
-    page.counter(
-        "results_spilled_total",
-        "Values written to disk.",
-        gauge(|w| w.session.exchange.store().spilled()),
-    );
-    page.counter(
-        "results_adopted_total",
-        "Results taken over in drains.",
-        gauge(|w| w.session.exchange.adopted()),
-    );
-    page.gauge(
-        "draining",
-        "Whether this worker is draining.",
-        gauge(|w| w.drain.has_begun().into()),
-    );
-    page.gauge(
-        "hosts_actor",
-        "Whether this worker hosts an actor.",
-        gauge(|w| lock(&w.mailbox).is_some().into()),
-    );
-    page.finish()
+    fn is_cancelled(self: Arc<Self>, call: CallId) -> bool {
+        let mut state = self.state();
+        state.core.offer_slot(call, || self.clock.now());
+        self.carry_out(&mut state);
+        self.park_for_slot(call, state).core.is_cancelled(call)
+    }
 }

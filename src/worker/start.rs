@@ -5,22 +5,22 @@ use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Condvar, OnceLock};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
 
-use super::execute::NAP;
-use super::life::{DRAINED, Drain, Life};
-use super::pool::Pool;
-use super::{Clock, Worker, heap, panics};
+use super::core::{Core, Limits};
+use super::execute::PUMP_INTERVAL;
+use super::life::{DRAINED, Life};
+use super::{Clock, State, Worker, heap, panics};
 use crate::checkpoint::Checkpoints;
 use crate::client::{IdSource, Session};
 use crate::config::{Config, join_address, split_address};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::Origin;
+use crate::id::PeerId;
 use crate::net::gate::Gate;
 use crate::net::handshake::TokenGuard;
 use crate::net::join::{greet, join};
@@ -30,7 +30,7 @@ use crate::net::token::Token;
 use crate::net::uplink::Uplink;
 use crate::net::{address, http};
 use crate::process::{allow_many_descriptors, exit};
-use crate::protocol::{Build, Contact, Hello, Member, Role, Welcome};
+use crate::protocol::{Build, Contact, Hello, Member, Role, Welcome, WorkerReport};
 use crate::registry;
 use crate::shm::Store;
 use crate::transfer::Holder;
@@ -49,9 +49,9 @@ pub(crate) fn is_this_process() -> bool {
 }
 
 /// A worker that has yet to join.
-struct Recruit<'a> {
+struct Newcomer<'a> {
     config: &'a Config,
-    origin: Origin,
+    peer: PeerId,
     member: Member,
     token: Token,
     store: Store,
@@ -73,8 +73,9 @@ pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
                 ))
             })?,
     };
-    let (build, token) = (registry::build(config)?, Token::find(config)?);
-    let mut recruit = Recruit::new(config, build, token, &config.store_dir(), false)?;
+    let build = registry::build(config)?;
+    let token = Token::find(config)?;
+    let mut newcomer = Newcomer::new(config, build, token, &config.store_dir(), false)?;
     let port = port.unwrap_or(0);
     let listener = address::listen(config.bind.as_deref(), port).map_err(|cause| {
         let remedy = match cause.kind() {
@@ -87,9 +88,9 @@ pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
         )
     })?;
     let bound = listener.local_addr()?;
-    recruit.listeners.push(Listener::Tcp(listener));
+    newcomer.listeners.push(Listener::Tcp(listener));
     http::offer_metrics(config.bind.as_deref(), config.metrics_port, || {
-        super::metrics(WORKER.get().map(|worker| &**worker))
+        super::metrics::page(WORKER.get().map(|worker| &**worker))
     });
 
     let address = |stream: &Stream| {
@@ -101,12 +102,12 @@ pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
             bound.port(),
         )
     };
-    let (stream, welcome) = join(head, &recruit.token, config.connect_timeout(), |stream| {
-        recruit.hello(address(stream))
+    let (stream, welcome) = join(head, &newcomer.token, config.connect_timeout(), |stream| {
+        newcomer.hello(address(stream))
     })?;
     let address = address(&stream);
-    recruit.neighbours.sweep();
-    recruit.serve(stream, welcome, address)
+    newcomer.neighbours.sweep();
+    newcomer.serve(stream, welcome, address)
 }
 
 /// Serves the head whose private folder is `folder`.
@@ -116,22 +117,22 @@ pub(crate) fn serve_local(
     token: Token,
     folder: &Path,
 ) -> Result<Infallible> {
-    let recruit = Recruit::new(config, build, token, folder, true)?;
+    let newcomer = Newcomer::new(config, build, token, folder, true)?;
     let address = folder
-        .join(socket_name(recruit.origin))
+        .join(socket_name(newcomer.peer))
         .display()
         .to_string();
     let gone = |cause: Error| Error::new(ErrorKind::HeadLost, cause.to_string());
-    let stream = recruit
+    let stream = newcomer
         .neighbours
         .connect(HEAD_SOCKET)
         .map_err(|cause| gone(cause.into()))?;
-    let hello = recruit.hello(address.clone());
-    let welcome = greet(&stream, &recruit.token, "the head", &hello).map_err(gone)?;
-    recruit.serve(stream, welcome, address)
+    let hello = newcomer.hello(address.clone());
+    let welcome = greet(&stream, &newcomer.token, "the head", &hello).map_err(gone)?;
+    newcomer.serve(stream, welcome, address)
 }
 
-impl<'a> Recruit<'a> {
+impl<'a> Newcomer<'a> {
     fn new(
         config: &'a Config,
         build: Build,
@@ -145,7 +146,7 @@ impl<'a> Recruit<'a> {
         hear_sigterm()?;
         Ok(Self {
             config,
-            origin: Origin::random(),
+            peer: PeerId::random(),
             member: Member::this_process(build, config),
             token,
             store: Store::open(config, if is_local { config.worker_count() } else { 1 })?,
@@ -162,9 +163,10 @@ impl<'a> Recruit<'a> {
 
     fn hello(&self, address: String) -> Hello {
         HAS_GREETED.store(true, Relaxed);
-        let (member, slots) = (self.member.clone(), self.config.slots() as u32);
+        let member = self.member.clone();
+        let slots = self.config.slots() as u32;
         Hello {
-            origin: self.origin,
+            peer: self.peer,
             role: Role::Worker {
                 member,
                 address,
@@ -176,7 +178,7 @@ impl<'a> Recruit<'a> {
     fn serve(self, stream: Stream, welcome: Welcome, address: String) -> Result<Infallible> {
         let Self {
             config,
-            origin,
+            peer,
             token,
             store,
             checkpoints,
@@ -191,12 +193,12 @@ impl<'a> Recruit<'a> {
         };
         // Nobody is sent here before a task has run, and a worker that never joins leaves no file.
         if is_local || config.shm() {
-            listeners.push(neighbours.listen(&socket_name(origin)).map_err(|cause| {
+            listeners.push(neighbours.listen(&socket_name(peer)).map_err(|cause| {
                 Error::config(format!("cannot make a socket in DISTA_STORE_DIR: {cause}"))
             })?);
         }
         let contact = Contact {
-            origin,
+            peer,
             address: Some(address),
         };
         let holder = Holder {
@@ -219,28 +221,29 @@ impl<'a> Recruit<'a> {
         let worker = WORKER.get_or_init(|| {
             Arc::new(Worker {
                 session,
-                ids: IdSource::new(origin, 0),
+                ids: IdSource::new(peer.into(), 0),
                 clock,
-                pool: Pool::new(config.slots()),
-                mailbox: Default::default(),
-                early_inputs: Default::default(),
+                state: State::new(config.slots(), Limits::new(config.drain_timeout())).into(),
+                unhosted: Condvar::new(),
                 decoded: Default::default(),
                 checkpoints,
-                setup: OnceLock::new(),
-                drain: Drain::new(config.drain_timeout()),
-                life: Life::new(is_local),
+                life: Life::new(is_local, config.drain_timeout()),
             })
         });
         // The first slot is this thread, whose heap alone can keep very large blocks warm.
-        let first_slot = worker.pool.state().enlist();
-        worker.staff(&mut worker.pool.state())?;
+        let first_slot = worker.state().pool.add_thread();
+        worker.add_threads(&mut worker.state(), 0)?;
         worker.session.set_home(worker.clone());
-        worker.session.uplink.start(worker.session.clone(), NAP)?;
-        let _ = worker.setup.set(run_setups());
+        worker
+            .session
+            .uplink
+            .start(worker.session.clone(), PUMP_INTERVAL)?;
+        worker
+            .session
+            .uplink
+            .send(WorkerReport::SetUp(run_setups()));
         worker.work(first_slot);
-        loop {
-            std::thread::park();
-        }
+        unreachable!("the first slot's thread is never spare")
     }
 }
 
@@ -260,7 +263,7 @@ fn run_setups() -> Result<()> {
     result
 }
 
-/// A head sends tasks as soon as it is greeted, and would charge them for a worker that just left.
+/// A head that has been greeted would take a worker that just left for one that died in its setup.
 fn await_joining() -> Option<&'static Arc<Worker>> {
     let deadline = Instant::now() + GREETING_PATIENCE;
     while HAS_GREETED.load(Relaxed) && WORKER.get().is_none() && Instant::now() < deadline {
@@ -279,7 +282,7 @@ fn hear_sigterm() -> Result<()> {
         let mut signals = signals.forever();
         signals.next();
         match await_joining() {
-            Some(worker) => worker.begin_drain(),
+            Some(worker) => worker.update(Core::begin_drain),
             None => {
                 announce(DRAINED);
                 exit(0);

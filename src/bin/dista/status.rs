@@ -82,6 +82,7 @@ fn worker(worker: &WorkerStats) -> [String; 6] {
     state.extend(
         (worker.actor != 0).then(|| format!("actor {} {}", worker.actor_type, worker.actor)),
     );
+    state.extend(worker.problem.clone());
     state.push(if worker.running > 0 {
         "busy".into()
     } else {

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
 
-use crate::head::tasks::Task;
-use crate::id::Id;
-use crate::protocol::{FunctionId, Options, Payload, Target};
+use crate::head::calls::Spec;
+use crate::head::effect::Effects;
+use crate::head::objects::Objects;
+use crate::id::{CallId, ObjectId};
 
 /// Positions count every call that the actor has ever had.
 #[derive(Default)]
@@ -14,23 +15,20 @@ pub(super) struct Log {
     entries: VecDeque<Entry>,
     start: u64,
     /// The position after the last call that has been answered.
-    pub(super) answered: u64,
-    /// What the answered calls and all that they keep alive take up.
-    pub(super) bytes: u64,
-    /// The stored inputs that `bytes` includes. Many calls may share one.
-    pub(super) counted: FxHashSet<Id>,
+    answered: u64,
+    /// The call whose fate is [`Fate::Begun`].
+    begun: Option<CallId>,
+    /// What the answered calls, and all that they keep alive, take up.
+    bytes: u64,
+    /// The inputs that `bytes` includes. Many calls may share one.
+    counted: FxHashSet<ObjectId>,
     /// Calls that a replay would need have been dropped.
-    pub(super) has_gap: bool,
+    has_gap: bool,
 }
 
 pub(super) struct Entry {
-    pub(super) id: Id,
-    pub(super) target: Target,
-    pub(super) function: FunctionId,
-    pub(super) arguments: Payload,
-    /// Each is pinned.
-    pub(super) inputs: Box<[Id]>,
-    pub(super) options: Options,
+    pub(super) id: CallId,
+    pub(super) spec: Spec,
     pub(super) fate: Fate,
 }
 
@@ -39,33 +37,18 @@ pub(super) enum Fate {
     Open,
     /// It has made calls of its own, so it must run even if its result is not wanted.
     Begun,
-    /// When it ended, the actor's next id had this serial.
-    Answered {
-        next_serial: u64,
-    },
+    Answered(Trace),
     /// It has not touched the state, and never will.
     Skipped,
 }
 
-impl Entry {
-    pub(super) fn new(id: Id, task: &Task) -> Self {
-        let Task {
-            target,
-            function,
-            options,
-            ..
-        } = *task;
-        let (arguments, inputs) = (task.arguments.clone(), task.inputs.clone());
-        Self {
-            id,
-            target,
-            function,
-            arguments,
-            inputs,
-            options,
-            fate: Fate::Open,
-        }
-    }
+/// How a call ended, as far as a replay must repeat it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Trace {
+    /// The serial of the actor's next id.
+    pub(super) next_serial: u64,
+    /// A value may be out of reach on one host, and not on the next.
+    pub(super) has_failed_io: bool,
 }
 
 impl Log {
@@ -77,22 +60,99 @@ impl Log {
         self.start + self.entries.len() as u64
     }
 
-    pub(super) fn push(&mut self, entry: Entry) {
-        self.entries.push_back(entry);
+    pub(super) fn answered(&self) -> u64 {
+        self.answered
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.iter()
+    pub(super) fn has_answers(&self) -> bool {
+        self.answered > 0
     }
 
-    /// Drops the calls before `position`. Returns their inputs, to be unpinned.
-    pub(super) fn trim(&mut self, position: u64) -> Vec<Id> {
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub(super) fn has_gap(&self) -> bool {
+        self.has_gap
+    }
+
+    pub(super) fn has_begun(&self, call: CallId) -> bool {
+        self.begun == Some(call)
+    }
+
+    pub(super) fn unanswered(&self) -> impl Iterator<Item = &Entry> {
+        self.entries
+            .range(self.answered.saturating_sub(self.start) as usize..)
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, id: CallId, spec: Spec) {
+        self.entries.push_back(Entry {
+            id,
+            spec,
+            fate: Fate::Open,
+        });
+    }
+
+    pub(super) fn add_bytes(&mut self, bytes: u64) {
+        self.bytes += bytes;
+    }
+
+    pub(super) fn skip(&mut self, position: u64) {
+        self.entry_mut(position).fate = Fate::Skipped;
+    }
+
+    pub(super) fn begin(&mut self, position: u64) {
+        let entry = self.entry_mut(position);
+        entry.fate = Fate::Begun;
+        self.begun = Some(entry.id);
+    }
+
+    /// The call at `position` has had its answer, so only a replay needs it now.
+    #[inline]
+    pub(super) fn answer(&mut self, position: u64, fate: Fate, objects: &Objects) {
+        self.answered = position + 1;
+        self.begun = None;
+        let entry = &mut self.entries[(position - self.start) as usize];
+        entry.fate = fate;
+        self.bytes += (size_of::<Entry>() + entry.spec.arguments.len()) as u64;
+        for &input in entry.spec.inputs.iter() {
+            if self.counted.insert(input) {
+                self.bytes += objects.size(input) + size_of::<ObjectId>() as u64;
+            }
+        }
+    }
+
+    /// A snapshot covers the calls before `position`, which took up `bytes`.
+    pub(super) fn cover(&mut self, position: u64, bytes: u64, effects: &mut Effects) {
+        self.trim(position, effects);
+        self.bytes = self.bytes.saturating_sub(bytes);
+        self.has_gap = false;
+    }
+
+    /// Drops the answered calls, although no snapshot covers them.
+    pub(super) fn abandon_answered(&mut self, effects: &mut Effects) {
+        self.trim(self.answered, effects);
+        self.has_gap = true;
+    }
+
+    /// Drops the calls before `position`.
+    pub(super) fn trim(&mut self, position: u64, effects: &mut Effects) {
         let count = position.clamp(self.start, self.end()) - self.start;
         self.start += count;
-        self.entries
-            .drain(..count as usize)
-            .flat_map(|entry| entry.inputs)
-            .collect()
+        self.counted.clear();
+        for entry in self.entries.drain(..count as usize) {
+            effects.unpin(entry.spec.inputs);
+        }
+    }
+
+    fn entry_mut(&mut self, position: u64) -> &mut Entry {
+        &mut self.entries[(position - self.start) as usize]
+    }
+
+    #[cfg(test)]
+    pub(super) fn pins(&self) -> impl Iterator<Item = &crate::head::objects::Pins> {
+        self.entries.iter().map(|entry| &entry.spec.inputs)
     }
 }
 
@@ -101,11 +161,5 @@ impl std::ops::Index<u64> for Log {
 
     fn index(&self, position: u64) -> &Entry {
         &self.entries[(position - self.start) as usize]
-    }
-}
-
-impl std::ops::IndexMut<u64> for Log {
-    fn index_mut(&mut self, position: u64) -> &mut Entry {
-        &mut self.entries[(position - self.start) as usize]
     }
 }

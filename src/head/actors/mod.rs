@@ -1,318 +1,279 @@
-//! Actors: their birth, the order of their calls, their hosts and their end.
+//! Actors: which exist, who made them, and why those that have ended did.
 //!
-//! Every call passes through the head, which gives the calls one order and logs them. A new host
-//! starts from the last snapshot and runs the log again.
+//! Every call to an actor passes through the head, which gives the calls one order and logs them. A
+//! new host starts from the last snapshot and runs the log again. Each [`Actor`] is a state machine
+//! of its own, and this table only finds it and clears up after it.
 
-mod deadlock;
-mod entrust;
-mod hosting;
-#[cfg(test)]
-mod invariants;
+mod actor;
+mod host;
 mod log;
+mod mailbox;
 mod replay;
 mod snapshots;
+#[cfg(test)]
+mod tests;
 
-use std::collections::VecDeque;
-use std::num::NonZeroU64;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-pub(super) use self::entrust::Entrusting;
-use self::hosting::Host;
-use self::log::{Entry, Log};
-use self::replay::Submissions;
-use super::fleet::MAX_LOCAL_ACTORS;
-use super::peers::CrewId;
-use super::tasks::{State, Task};
-use super::{Head, Known};
-use crate::error::{Error, ErrorKind};
-use crate::id::{Id, Origin};
-use crate::protocol::{Ending, FunctionId, Payload, Snapshot, Target, Value, WorkerOrder};
+pub(super) use self::actor::{Actor, Birth, Surroundings};
+pub(super) use self::mailbox::Caller;
+pub(super) use self::replay::{Admission, Submission};
+use super::effect::{Effect, Effects};
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{ActorId, CallId, JobId};
 
-/// Whose calls keep their order: a driver's, an actor's, or one task's.
-type Caller = (Origin, Option<Id>);
-
-pub(super) struct Actor {
-    pub(super) driver: Origin,
-    crew: CrewId,
-    pub(super) type_name: String,
-    constructor: FunctionId,
-    checkpoint_every: Option<NonZeroU64>,
-    /// How many hosts in a row may die without answering a call.
-    retries: u32,
-    fruitless_hosts: u32,
-
-    /// Calls that wait for inputs, each with those that its caller made after it.
-    lanes: FxHashMap<Caller, VecDeque<Id>>,
-    log: Log,
-    submissions: Submissions,
-    /// Where the log begins. Without one it begins with the constructor.
-    snapshot: Option<Snapshot>,
-    /// The size of that snapshot.
-    state_bytes: u64,
-    /// The serial of its last good checkpoint.
-    checkpoint: Option<u64>,
-    /// Its type has neither serde nor `Codec`.
-    is_unsavable: bool,
-
-    host: Option<Host>,
-    /// It takes no new calls, and ends when the others have run.
-    is_killed: bool,
-    is_stirred: bool,
+#[derive(Default)]
+pub(super) struct Actors {
+    actors: FxHashMap<ActorId, Record>,
+    jobs: FxHashMap<JobId, JobActors>,
+    by_maker: BTreeMap<Maker, BTreeSet<ActorId>>,
+    /// Actors that may have something to send to their hosts.
+    dirty: Vec<ActorId>,
+    /// Of the actors that have ended.
+    past_counts: Counts,
 }
 
-impl Actor {
-    pub(super) fn is_busy(&self) -> bool {
-        self.host
-            .as_ref()
-            .is_some_and(|host| !host.in_flight.is_empty())
-    }
+struct Record {
+    actor: Actor,
+    maker: Option<Maker>,
+    is_dirty: bool,
+}
 
-    fn death(&self, why: impl std::fmt::Display) -> Error {
-        Error::new(
-            ErrorKind::ActorDied,
-            format!("actor {} {why}", self.type_name),
-        )
+#[derive(Default)]
+struct JobActors {
+    living: BTreeSet<ActorId>,
+    /// Why the others have died, unless they were killed.
+    death_reasons: FxHashMap<ActorId, Error>,
+}
+
+/// What an actor goes with. A task that runs again makes its actors again, so those of an attempt
+/// that is cut short must end. Once no unfinished task stands behind an actor, it is its job's alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Maker {
+    Task(CallId),
+    Actor(ActorId),
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    pub(super) restarts: u64,
+    pub(super) moves: u64,
+    pub(super) checkpoints: u64,
+}
+
+impl Counts {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            restarts: self.restarts + other.restarts,
+            moves: self.moves + other.moves,
+            checkpoints: self.checkpoints + other.checkpoints,
+        }
     }
 }
 
-fn caller(id: Id, task: &Task) -> Caller {
-    (id.origin, task.parent.as_deref().copied())
-}
-
-fn nothing() -> Ending {
-    Ending::Whole(Value::Inline(Payload::default()))
-}
-
-impl Head {
-    /// Takes a new call that is not a task. `failed_input` is the error of one of its inputs.
-    pub(super) fn submit_to_actor(&mut self, id: Id, failed_input: Option<Error>) {
-        let task = &self.tasks[id];
-        let (origin, target) = (task.actor(id).expect("not a task"), task.target);
-        if let Target::Constructor { checkpoint_every } = target {
-            self.create_actor(origin, id, checkpoint_every);
-        }
-        let (task, job) = (&self.tasks[id], &self.jobs[&self.tasks[id].driver]);
-        let Some(actor) = self
-            .actors
-            .get_mut(&origin)
-            .filter(|actor| actor.crew == job.crew)
-        else {
-            let gone = || {
-                Error::new(
-                    ErrorKind::ActorDied,
-                    "the actor was killed, or its driver has left",
-                )
-            };
-            return self
-                .doomed
-                .push((id, job.epitaphs.get(&origin).cloned().unwrap_or_else(gone)));
-        };
-        if actor.is_killed {
-            self.doomed.push((id, actor.death("was killed")));
-        } else if let Some(error) = failed_input {
-            self.doom_by_input(id, &error);
-        } else if let Target::Kill(_) = target {
-            actor.is_killed = true;
-            self.finish(id, nothing());
-            self.stir(origin);
-        } else {
-            let is_ready = task.state == State::Waiting { missing: 0 };
-            let is_constructor = matches!(target, Target::Constructor { .. });
-            if is_constructor || is_ready && !actor.lanes.contains_key(&caller(id, task)) {
-                self.append_to_log(origin, id);
-            } else {
-                actor
-                    .lanes
-                    .entry(caller(id, task))
-                    .or_default()
-                    .push_back(id);
-            }
-            if is_ready {
-                self.actor_call_is_ready(origin, id);
-            }
-        }
+impl Actors {
+    pub(super) fn len(&self) -> usize {
+        self.actors.len()
     }
 
-    fn create_actor(
-        &mut self,
-        origin: Origin,
-        constructor: Id,
-        checkpoint_every: Option<NonZeroU64>,
-    ) {
-        let (task, name) = (&self.tasks[constructor], self.name_of(constructor));
-        let type_name = name
-            .rsplit_once("::")
-            .map_or(name, |(type_name, _)| type_name)
-            .to_owned();
-        let job = self.jobs.at(task.driver);
-        if self.fleet.is_some() && self.actors.len() >= MAX_LOCAL_ACTORS {
-            let text = format!(
-                "local mode runs at most {MAX_LOCAL_ACTORS} actors, each in a process; kill some"
-            );
-            job.epitaphs.insert(
-                origin,
-                Error::new(ErrorKind::Limit, text).in_task(&type_name),
-            );
-            return;
-        }
-        let actor = Actor {
-            driver: task.driver,
-            crew: job.crew,
-            type_name,
-            constructor: task.function,
-            checkpoint_every,
-            retries: task.options.retries,
-            fruitless_hosts: 0,
-            lanes: FxHashMap::default(),
-            log: Log::default(),
-            submissions: Submissions::default(),
-            snapshot: None,
-            state_bytes: 0,
-            checkpoint: None,
-            is_unsavable: false,
-            host: None,
-            is_killed: false,
-            is_stirred: false,
-        };
-        self.actors.insert(origin, actor);
-    }
-
-    pub(super) fn actor_call_is_ready(&mut self, origin: Origin, id: Id) {
-        self.set_state(id, State::WithActor);
-        let (task, Some(actor)) = (&self.tasks[id], self.actors.get(&origin)) else {
-            return;
-        };
-        match task.target {
-            // Only now, lest the actor take the worker that its inputs need.
-            Target::Constructor { .. } => self.crews.at(actor.crew).homeless_actors.push(origin),
-            _ if actor.lanes.is_empty() => {}
-            _ => self.advance_lane(origin, caller(id, task)),
-        }
-    }
-
-    fn advance_lane(&mut self, origin: Origin, caller: Caller) {
-        while let Some(lane) = self.actors.at(origin).lanes.get_mut(&caller) {
-            match lane
-                .front()
-                .map(|&id| (id, self.tasks.get(id).map(|task| task.state)))
-            {
-                Some((_, Some(State::Waiting { .. }))) => return,
-                Some((id, state)) => {
-                    lane.pop_front();
-                    if state.is_some() {
-                        self.append_to_log(origin, id);
-                    }
-                }
-                None => drop(self.actors.at(origin).lanes.remove(&caller)),
-            }
-        }
-    }
-
-    fn append_to_log(&mut self, origin: Origin, id: Id) {
-        let task = &self.tasks[id];
-        task.inputs
-            .iter()
-            .for_each(|&input| self.objects[input].pins += 1);
-        self.actors.at(origin).log.push(Entry::new(id, task));
-        self.stir(origin);
-    }
-
-    /// A call's ref has failed, whether or not the call has run.
-    pub(super) fn actor_call_failed(&mut self, origin: Origin, id: Id, task: &Task, error: &Error) {
-        let Some(actor) = self.actors.get(&origin) else {
-            return;
-        };
-        if let Target::Constructor { .. } = task.target {
-            let why = Error::new(
-                ErrorKind::ActorDied,
-                format!("actor failed to start: {error}"),
-            );
-            return self.end_actor(origin, why);
-        }
-        if let Some(host) = actor
-            .host
-            .as_ref()
-            .filter(|host| host.may_skip(id, &actor.log))
-        {
-            self.outbox.send(
-                host.worker,
-                WorkerOrder::Abandon {
-                    call: id,
-                    evict: false,
-                },
-            );
-        }
-        self.advance_lane(origin, caller(id, task));
-        self.stir(origin);
-    }
-
-    /// Has the actor looked at in the next round of scheduling.
     #[inline]
-    fn stir(&mut self, origin: Origin) {
-        if !std::mem::replace(&mut self.actors.at(origin).is_stirred, true) {
-            self.stirred_actors.push(origin);
+    pub(super) fn get(&self, id: ActorId) -> Option<&Actor> {
+        Some(&self.actors.get(&id)?.actor)
+    }
+
+    pub(super) fn type_name(&self, id: ActorId) -> &str {
+        self.get(id).map_or("", Actor::type_name)
+    }
+
+    pub(super) fn calls_ahead_of(&self, id: ActorId, call: CallId) -> [Option<CallId>; 2] {
+        self.get(id)
+            .map_or([None; 2], |actor| actor.calls_ahead_of(call))
+    }
+
+    pub(super) fn counts(&self) -> Counts {
+        self.actors.values().fold(self.past_counts, |sum, record| {
+            sum.plus(record.actor.counts())
+        })
+    }
+
+    /// What a call of `job` to an actor that does not exist fails with.
+    pub(super) fn death_reason(&self, job: JobId, id: ActorId) -> Error {
+        let known = self
+            .jobs
+            .get(&job)
+            .and_then(|job| job.death_reasons.get(&id));
+        let unknown = || {
+            Error::new(
+                ErrorKind::ActorDied,
+                "the actor was killed, or its driver has left",
+            )
+        };
+        known.cloned().unwrap_or_else(unknown)
+    }
+
+    pub(super) fn create(&mut self, birth: Birth, maker: Option<Maker>) {
+        let id = birth.id;
+        self.jobs.entry(birth.job).or_default().living.insert(id);
+        if let Some(maker) = maker {
+            self.by_maker.entry(maker).or_default().insert(id);
+        }
+        self.actors.insert(
+            id,
+            Record {
+                actor: Actor::new(birth),
+                maker,
+                is_dirty: false,
+            },
+        );
+    }
+
+    /// The actor `id` will not be made.
+    pub(super) fn refuse(&mut self, job: JobId, id: ActorId, why: Error) {
+        self.jobs
+            .entry(job)
+            .or_default()
+            .death_reasons
+            .insert(id, why);
+    }
+
+    /// Applies `change` to an actor, if it lives. An error ends the actor, and is its death reason.
+    #[inline]
+    pub(super) fn update<T>(
+        &mut self,
+        id: ActorId,
+        effects: &mut Effects,
+        change: impl FnOnce(&mut Actor, &mut Effects) -> Result<T>,
+    ) -> Option<T> {
+        let record = self.actors.get_mut(&id)?;
+        if !std::mem::replace(&mut record.is_dirty, true) {
+            self.dirty.push(id);
+        }
+        change(&mut record.actor, effects)
+            .map_err(|why| self.end(id, why, effects))
+            .ok()
+    }
+
+    /// As [`update`](Self::update), for a change that cannot end the actor.
+    #[inline]
+    pub(super) fn notify(
+        &mut self,
+        id: ActorId,
+        effects: &mut Effects,
+        change: impl FnOnce(&mut Actor, &mut Effects),
+    ) {
+        self.update(id, effects, |actor, effects| {
+            change(actor, effects);
+            Ok(())
+        });
+    }
+
+    pub(super) fn touch_all_of(&mut self, job: JobId, effects: &mut Effects) {
+        for id in self.living(job) {
+            self.notify(id, effects, |_, _| {});
         }
     }
 
-    fn actors_of(&self, driver: Origin) -> Vec<Origin> {
-        self.actors
-            .iter()
-            .filter(|(_, actor)| actor.driver == driver)
-            .map(|(&origin, _)| origin)
-            .collect()
+    /// An actor that has changed since it last advanced, and its job.
+    pub(super) fn next_dirty(&mut self) -> Option<(ActorId, JobId)> {
+        std::iter::from_fn(|| self.dirty.pop())
+            .find_map(|id| Some((id, self.actors.get(&id)?.actor.job())))
     }
 
-    pub(super) fn stir_actors_of(&mut self, driver: Origin) {
-        self.actors_of(driver)
-            .into_iter()
-            .for_each(|actor| self.stir(actor));
-    }
-
-    pub(super) fn end_actors_of(&mut self, driver: Origin) {
-        for actor in self.actors_of(driver) {
-            self.end_actor(
-                actor,
-                self.actors[&actor].death("was killed, as its driver has left"),
-            );
+    pub(super) fn advance(
+        &mut self,
+        id: ActorId,
+        surroundings: Surroundings<'_>,
+        effects: &mut Effects,
+    ) {
+        let record = self.actors.get_mut(&id).expect("a living actor");
+        record.is_dirty = false;
+        if let Err(why) = record.actor.advance(surroundings, effects) {
+            self.end(id, why, effects);
         }
     }
 
     /// Fails all of an actor's calls with `why`, and frees all that it has.
-    fn end_actor(&mut self, origin: Origin, why: Error) {
-        self.leave_host(origin);
-        let mut actor = self.actors.remove(&origin).expect("a living actor");
-        let crew = self.crews.at(actor.crew);
-        crew.homeless_actors.retain(|&other| other != origin);
-        crew.stale_checkpoints
-            .extend(actor.checkpoint.map(|serial| (origin, serial)));
-
-        let waiting = actor.lanes.values().flatten().copied();
-        let unanswered = actor.log.iter().map(|entry| entry.id).chain(waiting);
-        self.doomed.extend(
-            unanswered
-                .filter(|&id| self.tasks.get(id).is_some())
-                .map(|id| (id, why.clone())),
-        );
-        let snapshot = actor
-            .snapshot
-            .filter(|snapshot| snapshot.state.is_some())
-            .map(|snapshot| snapshot.id);
-        actor
-            .submissions
-            .puts(origin)
-            .for_each(|id| self.release(id));
-        let pinned = [
-            actor.log.trim(u64::MAX),
-            actor.submissions.trim(origin, u64::MAX),
-        ]
-        .concat();
-        pinned
-            .into_iter()
-            .chain(snapshot)
-            .for_each(|id| self.unpin(id));
-        if !actor.is_killed {
-            self.jobs.at(actor.driver).epitaphs.insert(origin, why);
+    pub(super) fn end(&mut self, id: ActorId, why: Error, effects: &mut Effects) {
+        let Some(Record { actor, maker, .. }) = self.actors.remove(&id) else {
+            return;
+        };
+        if let Some(maker) = maker
+            && let Some(siblings) = self.by_maker.get_mut(&maker)
+        {
+            siblings.remove(&id);
+            if siblings.is_empty() {
+                self.by_maker.remove(&maker);
+            }
         }
+        self.hand_over(Maker::Actor(id), maker);
+        self.past_counts = self.past_counts.plus(actor.counts());
+        let job = self.jobs.get_mut(&actor.job()).expect("a job with actors");
+        job.living.remove(&id);
+        if !actor.is_killed() {
+            job.death_reasons.insert(id, why.clone());
+        }
+        effects.push(Effect::ActorEnded(id, actor.job()));
+        actor.end(&why, effects);
+    }
+
+    /// `from` has ended in order, so its actors now go with `to`.
+    #[inline]
+    pub(super) fn hand_over(&mut self, from: Maker, to: Option<Maker>) {
+        let Some(actors) = self.by_maker.remove(&from) else {
+            return;
+        };
+        for id in &actors {
+            self.actors.get_mut(id).expect("a living actor").maker = to;
+        }
+        if let Some(to) = to {
+            self.by_maker.entry(to).or_default().extend(actors);
+        }
+    }
+
+    pub(super) fn has_made_any(&self, task: CallId) -> bool {
+        self.by_maker.contains_key(&Maker::Task(task))
+    }
+
+    /// Ends the actors that the current attempt at `task` has made, and those that they have made.
+    pub(super) fn end_those_made_by(&mut self, task: CallId, effects: &mut Effects) {
+        // Each one that ends hands its own to the task.
+        while let Some(&id) = self
+            .by_maker
+            .get(&Maker::Task(task))
+            .and_then(BTreeSet::first)
+        {
+            let why = self.actors[&id]
+                .actor
+                .death("was killed, as the task that made it did not finish");
+            self.end(id, why, effects);
+        }
+    }
+
+    pub(super) fn end_job(&mut self, job: JobId, effects: &mut Effects) {
+        for id in self.living(job) {
+            let why = self.actors[&id]
+                .actor
+                .death("was killed, as its driver has left");
+            self.end(id, why, effects);
+        }
+        self.jobs.remove(&job);
+    }
+
+    fn living(&self, job: JobId) -> Vec<ActorId> {
+        self.jobs
+            .get(&job)
+            .map_or_default(|job| job.living.iter().copied().collect())
+    }
+
+    #[cfg(test)]
+    pub(super) fn iter(&self) -> impl Iterator<Item = (ActorId, &Actor)> {
+        self.actors.iter().map(|(&id, record)| (id, &record.actor))
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.actors.is_empty() && self.jobs.is_empty() && self.by_maker.is_empty()
     }
 }

@@ -8,286 +8,214 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use super::Actor;
-use super::log::Fate;
-use crate::error::{Error, ErrorKind, Result};
-use crate::head::{Head, Known};
-use crate::id::{Id, Origin};
-use crate::protocol::{Call, Ending, FromHead, Value};
+use super::actor::Actor;
+use super::log::{Fate, Trace};
+use crate::error::Result;
+use crate::head::effect::Effects;
+use crate::head::objects::Pins;
+use crate::id::{ActorId, CallId, Namespace, ObjectId, PeerId};
+use crate::protocol::{Call, Ending, FromHead, Settlement, Value};
 
 const DIVERGED: &str = "a replayed method made other calls than the first time";
-/// About what remembering one call costs.
+/// About what remembering one result costs.
 const SUBMISSION_BYTES: u64 = 128;
 
 /// What an actor has submitted since its last snapshot, by serial.
 #[derive(Default)]
 pub(super) struct Submissions {
-    made: BTreeMap<u64, Submission>,
+    /// A call's results are pinned. A `put` value is not, for a replay makes that again.
+    made: BTreeMap<u64, (Submission, Pins)>,
     /// The serial after the highest ever made.
     end: u64,
     /// Results that a method may have seen, and that have been lost since.
     lost: BTreeSet<u64>,
 }
 
-#[derive(PartialEq, Eq)]
-struct Submission {
+/// A call or a `put`, as far as is needed to recognise it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::head) struct Submission {
+    serial: u64,
+    method: Option<CallId>,
     kind: Kind,
-    /// Of the method that made it, and of what was asked.
     fingerprint: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    /// Its results are pinned.
     Call { results: u32 },
-    /// Its value is not, for a replay makes that again.
     Put,
 }
 
+pub(in crate::head) enum Admission {
+    New,
+    Repeat,
+    /// It comes from a worker that does not host the actor.
+    Refused,
+}
+
 impl Submission {
-    fn id_count(&self) -> u64 {
+    pub(in crate::head) fn of_call(call: &Call) -> Self {
+        Self {
+            serial: call.id.first_result().serial,
+            method: call.parent.map(|parent| parent.call),
+            kind: Kind::Call {
+                results: call.target.results(),
+            },
+            fingerprint: FxBuildHasher.hash_one((
+                call.target,
+                call.function,
+                &call.arguments[..],
+                &call.inputs,
+            )),
+        }
+    }
+
+    pub(in crate::head) fn of_put(
+        id: ObjectId,
+        outcome: &Result<Value>,
+        method: Option<CallId>,
+    ) -> Self {
+        let fingerprint = match outcome {
+            Ok(Value::Inline(bytes)) => FxBuildHasher.hash_one(&bytes[..]),
+            Ok(Value::Stored(stored)) => stored.len,
+            Err(_) => 0,
+        };
+        Self {
+            serial: id.serial,
+            method,
+            kind: Kind::Put,
+            fingerprint,
+        }
+    }
+
+    /// The serial after its last.
+    fn end(&self) -> u64 {
         match self.kind {
-            Kind::Call { results } => results.into(),
-            Kind::Put => 1,
+            Kind::Call { results } => self.serial + u64::from(results),
+            Kind::Put => self.serial + 1,
         }
     }
 }
 
-enum Admission {
-    New,
-    Repeat,
-    Refused,
-}
-
 impl Submissions {
-    /// Forgets what came before `serial`. Returns the results, to be unpinned.
-    pub(super) fn trim(&mut self, origin: Origin, serial: u64) -> Vec<Id> {
+    /// Forgets what came before `serial`.
+    pub(super) fn trim(&mut self, serial: u64, effects: &mut Effects) {
         self.lost = self.lost.split_off(&serial);
-        let kept = self.made.split_off(&serial);
-        let dropped = self.results(origin).collect();
-        self.made = kept;
-        dropped
+        for (_, (_, pins)) in self.made.extract_if(..serial, |_, _| true) {
+            effects.unpin(pins);
+        }
     }
 
-    pub(super) fn results(&self, origin: Origin) -> impl Iterator<Item = Id> {
-        self.made
-            .iter()
-            .flat_map(move |(&serial, made)| match made.kind {
-                Kind::Call { results } => Id { origin, serial }.parts(results),
-                Kind::Put => Id { origin, serial }.parts(0),
-            })
-    }
-
-    pub(super) fn puts(&self, origin: Origin) -> impl Iterator<Item = Id> {
-        let puts = self.made.iter().filter(|(_, made)| made.kind == Kind::Put);
-        puts.map(move |(&serial, _)| Id { origin, serial })
+    pub(super) fn puts(&self, actor: ActorId) -> impl Iterator<Item = ObjectId> {
+        let puts = self
+            .made
+            .values()
+            .filter(|(made, _)| made.kind == Kind::Put);
+        puts.map(move |(made, _)| Namespace::from(actor).object(made.serial))
     }
 
     /// Whether a call that has just ended can have left the state as it did the first time.
+    #[inline]
     pub(super) fn check_end(
         &self,
         fate: Fate,
         ending: &Ending,
-        next_serial: u64,
+        trace: Trace,
     ) -> Result<(), String> {
         match (fate, ending) {
             (Fate::Open, _) => Ok(()),
-            (_, Ending::NotRun(cause)) => Err(cause.to_string()),
-            (Fate::Answered { next_serial: first }, _) if first != next_serial => {
-                Err(DIVERGED.into())
+            (_, Ending::NotRun(why)) => Err(why.cause().to_string()),
+            (Fate::Answered(first), _) if first.has_failed_io != trace.has_failed_io => {
+                Err("a method met an I/O error in only one of its two runs".into())
             }
-            (Fate::Answered { .. }, _) if self.lost.range(..next_serial).next().is_some() => {
+            (Fate::Answered(first), _) if first != trace => Err(DIVERGED.into()),
+            (Fate::Answered(_), _) if self.lost.range(..trace.next_serial).next().is_some() => {
                 Err("a result that one of its methods had read is lost".into())
             }
-            (Fate::Begun, _) if next_serial < self.end => Err(DIVERGED.into()),
+            (Fate::Begun, _) if trace.next_serial < self.end => Err(DIVERGED.into()),
             _ => Ok(()),
         }
     }
+
+    #[cfg(test)]
+    pub(super) fn pins(&self) -> impl Iterator<Item = &Pins> {
+        self.made.values().map(|(_, pins)| pins)
+    }
 }
 
-impl Head {
-    /// Whether a call from an actor is new. A repeat, or a stray, is answered here.
-    pub(in crate::head) fn admit_actor_call(&mut self, from: Origin, call: &Call) -> bool {
-        let Call {
-            id,
-            target,
-            function,
-            arguments,
-            inputs,
-            parent,
-            ..
-        } = call;
-        let parent = parent.map(|parent| parent.call);
-        let fingerprint =
-            FxBuildHasher.hash_one((parent, target, function, &arguments[..], inputs));
-        let kind = Kind::Call {
-            results: target.results(),
+impl Actor {
+    /// Judges something that `worker` has submitted in the actor's name.
+    pub(in crate::head) fn admit(&mut self, worker: PeerId, new: Submission) -> Result<Admission> {
+        let Some(host) = self.place.host_mut().filter(|host| host.worker == worker) else {
+            return Ok(Admission::Refused);
         };
-        let admission = self.admit(from, *id, parent, Submission { kind, fingerprint });
-        for id in id.parts(target.results()) {
-            let outcome = match admission {
-                Admission::New => return true,
-                Admission::Refused => Some(Err(Error::new(
-                    ErrorKind::ActorDied,
-                    "this actor has ended",
-                ))),
-                Admission::Repeat => {
-                    self.objects[id].is_held = true;
-                    self.objects[id].outcome().cloned()
-                }
-            };
-            if let Some(outcome) = outcome {
-                self.outbox.send(from, FromHead::Settled(id, Some(outcome)));
-            }
-        }
-        false
-    }
-
-    /// The same for a `put`. A repeat takes the place of the first only if that has gone.
-    pub(in crate::head) fn admit_actor_put(
-        &mut self,
-        from: Origin,
-        id: Id,
-        outcome: &Result<Value>,
-        parent: Option<Id>,
-    ) -> bool {
-        let content = outcome.as_ref().ok().map(|value| match value {
-            Value::Inline(bytes) => FxBuildHasher.hash_one(&bytes[..]),
-            Value::Stored(stored) => stored.len,
-        });
-        let fingerprint = FxBuildHasher.hash_one((parent, content));
-        match self.admit(
-            from,
-            id,
-            parent,
-            Submission {
-                kind: Kind::Put,
-                fingerprint,
-            },
-        ) {
-            Admission::New => return true,
-            Admission::Repeat => {
-                self.actors
-                    .at(id.origin)
-                    .submissions
-                    .lost
-                    .remove(&id.serial);
-                let Some(first) = self.objects.get(id) else {
-                    return true;
-                };
-                self.settle(
-                    id,
-                    first
-                        .outcome()
-                        .filter(|it| it.is_ok())
-                        .unwrap_or(outcome)
-                        .clone(),
-                );
-            }
-            Admission::Refused => {}
-        }
-        if let Ok(value) = outcome {
-            self.discard(id, value);
-        }
-        false
-    }
-
-    fn admit(
-        &mut self,
-        from: Origin,
-        id: Id,
-        parent: Option<Id>,
-        submission: Submission,
-    ) -> Admission {
-        let Some(actor) = self.actors.get_mut(&id.origin) else {
-            return Admission::Refused;
-        };
-        let Some(host) = actor.host.as_mut().filter(|host| host.worker == from) else {
-            return Admission::Refused;
-        };
-        let end = id.serial + submission.id_count();
-        host.next_serial = host.next_serial.max(end);
-        let running = parent.and_then(|parent| host.position_of_running(parent));
-        let fate = running.map(|position| &mut actor.log[position].fate);
-        let submissions = &mut actor.submissions;
-        let overlaps = submissions
+        host.next_serial = host.next_serial.max(new.end());
+        let nearest = self
+            .submissions
             .made
-            .range(..end)
+            .range(..new.end())
             .next_back()
-            .is_some_and(|(serial, made)| serial + made.id_count() > id.serial);
-        if submissions.made.get(&id.serial) == Some(&submission) {
-            Admission::Repeat
-        } else if overlaps || matches!(fate, Some(Fate::Answered { .. })) {
-            let why = actor.death(format!("cannot be restored: {DIVERGED}"));
-            self.end_actor(id.origin, why);
-            Admission::Refused
-        } else {
-            if let Some(fate) = fate {
-                *fate = Fate::Begun;
-            }
-            actor.log.bytes += SUBMISSION_BYTES * submission.id_count();
-            submissions.end = submissions.end.max(end);
-            submissions.made.insert(id.serial, submission);
-            Admission::New
+            .map(|(_, (made, _))| made);
+        if nearest == Some(&new) {
+            return Ok(Admission::Repeat);
         }
-    }
-
-    /// Keeps the values that a replay will put again until its host lets go of them. Freeing one
-    /// meanwhile could take the new value with it.
-    pub(super) fn hold_for_replay(&mut self, origin: Origin) {
-        for id in self.actors[&origin].submissions.puts(origin) {
-            if let Some(object) = self.objects.get_mut(id) {
-                object.is_held = true;
-            }
+        let overlaps = nearest.is_some_and(|made| made.end() > new.serial);
+        let running = host.running().filter(|&(call, _)| Some(call) == new.method);
+        let position = running.map(|(_, position)| position);
+        let is_replay =
+            position.is_some_and(|position| matches!(self.log[position].fate, Fate::Answered(_)));
+        if overlaps || is_replay {
+            return Err(self.unrestorable(DIVERGED));
         }
+        if let Some(position) = position {
+            self.log.begin(position);
+        }
+        self.log
+            .add_bytes(SUBMISSION_BYTES * (new.end() - new.serial));
+        self.submissions.end = self.submissions.end.max(new.end());
+        self.submissions
+            .made
+            .insert(new.serial, (new, Pins::default()));
+        Ok(Admission::New)
     }
 
-    /// Whether `peer` has the ref to `id`. An actor's former host has only a stale one.
-    #[inline]
-    pub(in crate::head) fn is_owner(&self, peer: Origin, id: Id) -> bool {
-        let is_hosted_there =
-            |actor: &Actor| actor.host.as_ref().is_some_and(|it| it.worker == peer);
-        id.origin == peer || self.actors.get(&id.origin).is_none_or(is_hosted_there)
+    /// Keeps the results of a call that it has just been [allowed](Self::admit), for a replay.
+    pub(in crate::head) fn keep_results(&mut self, call: CallId, results: Pins) {
+        let made = self.submissions.made.get_mut(&call.first_result().serial);
+        made.expect("it was admitted").1 = results;
     }
 
-    /// The peer that should hear of the result `id`, which has `len` bytes.
-    #[inline]
-    pub(in crate::head) fn link_of_owner(&mut self, id: Id, len: u64) -> Option<Origin> {
-        let Some(actor) = self.actors.get_mut(&id.origin) else {
-            return Some(id.origin);
-        };
-        // A result counts when it first settles, and not when it moves.
-        actor.log.bytes += if self.objects[id].outcome().is_none() {
-            len
-        } else {
-            0
-        };
+    /// One of its own results has settled with `new_bytes`, or has moved or is lost.
+    pub(in crate::head) fn own_result(
+        &mut self,
+        id: ObjectId,
+        settlement: Settlement,
+        new_bytes: u64,
+        effects: &mut Effects,
+    ) {
+        self.log.add_bytes(new_bytes);
         // A host that has yet to repeat the call is told when it does.
-        actor
-            .host
-            .as_ref()
+        if let Some(host) = self
+            .place
+            .host()
             .filter(|host| id.serial < host.next_serial)
-            .map(|host| host.worker)
+        {
+            effects.send(host.worker, FromHead::Settled(id, settlement));
+        }
     }
 
-    /// Values that some log may pin are lost. A snapshot now makes them unnecessary.
-    pub(in crate::head) fn tell_actors_of_loss(&mut self, ids: &[Id]) {
-        for id in ids {
-            if let Some(actor) = self.actors.get_mut(&id.origin)
-                && actor
-                    .submissions
-                    .made
-                    .first_key_value()
-                    .is_some_and(|(&first, _)| id.serial >= first)
-            {
-                actor.submissions.lost.insert(id.serial);
-            }
+    /// A value that a replay would need is lost. A snapshot now makes it unnecessary.
+    pub(in crate::head) fn replay_input_lost(&mut self, id: ObjectId) {
+        let first = self
+            .submissions
+            .made
+            .first_key_value()
+            .map(|(&serial, _)| serial);
+        if id.namespace == self.birth.id.into() && first.is_some_and(|first| id.serial >= first) {
+            self.submissions.lost.insert(id.serial);
         }
-        for origin in self.actors.keys().copied().collect::<Vec<_>>() {
-            if let Some(host) = &mut self.actors.at(origin).host {
-                host.wants_save = true;
-            }
-            self.stir(origin);
+        if let Some(host) = self.place.host_mut() {
+            host.saving.is_wanted = true;
         }
     }
 }

@@ -1,356 +1,316 @@
 //! Saving an actor's state, so that its log can be trimmed.
 //!
-//! A snapshot counts only once it is somewhere that does not die with a worker: at the checkpoint
-//! URI, or else with the head if it is small and with the actor's driver if it is large.
+//! A snapshot counts only once it is *secured*, somewhere that does not die with a worker: at the
+//! checkpoint URI, or else with the head if it is small and with the actor's driver if it is large.
 
-use super::Actor;
-use super::hosting::{Host, Sent};
-use super::log::{Entry, Fate};
+use super::actor::Actor;
+use super::host::{Host, Sent};
 use crate::codec::{self, Data};
 use crate::error::{Error, Result};
-use crate::head::peers::CrewId;
-use crate::head::workers::Phase;
-use crate::head::{Head, Known};
-use crate::id::{Id, Origin};
-use crate::protocol::{Ending, FromHead, Saved, Snapshot, Value, WorkerOrder};
+use crate::head::effect::{Effect, Effects};
+use crate::head::objects::Pins;
+use crate::head::placement::PoolId;
+use crate::head::settings::Limits;
+use crate::id::{CallId, SnapshotId};
+use crate::protocol::{Ending, Save, Saved, Snapshot, Value, WorkerOrder};
 
-/// A log is worth a snapshot at this size, or at the size of the state if that is more.
-const SAVE_AT_BYTES: u64 = 16 << 20;
-/// A log that no snapshot relieves is dropped at this size, or at four times the state's.
-const MAX_LOG_BYTES: u64 = 256 << 20;
+#[derive(Default)]
+pub(super) struct Snapshots {
+    /// Where the log begins. Without one it begins with the constructor.
+    latest: Option<(Snapshot, Pins)>,
+    state_bytes: u64,
+    /// The last good checkpoint.
+    checkpoint: Option<SnapshotId>,
+    next_serial: u64,
+    /// The actor's type has neither serde nor `Codec`.
+    is_unsupported: bool,
+}
+
+/// How far one host is with saving.
+#[derive(Default)]
+pub(super) struct Saving {
+    /// Methods sent since the last save.
+    pub(super) unsaved_calls: u64,
+    /// The log is at risk, or the actor is about to move.
+    pub(super) is_wanted: bool,
+    /// The size of the log at which a save is next tried, if the last one has not been secured.
+    retry_at_bytes: u64,
+    /// A snapshot on its way to the driver.
+    pub(super) unsecured: Option<Unsecured>,
+}
 
 /// A save that a host has been asked for.
-pub(super) struct Save {
-    pub(super) id: Id,
+pub(super) struct PendingSave {
+    pub(super) id: SnapshotId,
     /// It covers the calls before this one.
     position: u64,
     /// The call of `checkpoint` that it answers.
-    request: Option<Id>,
+    request: Option<CallId>,
 }
 
-/// A snapshot that does not count yet.
-pub(super) struct Travelling {
-    pub(super) snapshot: Snapshot,
+pub(super) struct Unsecured {
+    snapshot: Snapshot,
+    pins: Pins,
     position: u64,
     log_bytes: u64,
-    len: u64,
+    state_bytes: u64,
+}
+
+impl Unsecured {
+    pub(super) fn into_pins(self) -> Pins {
+        self.pins
+    }
+
+    #[cfg(test)]
+    pub(super) fn pins(&self) -> &Pins {
+        &self.pins
+    }
+}
+
+impl Snapshots {
+    pub(super) fn latest(&self) -> Option<&Snapshot> {
+        Some(&self.latest.as_ref()?.0)
+    }
+
+    pub(super) fn is_unsupported(&self) -> bool {
+        self.is_unsupported
+    }
+
+    pub(super) fn clear(self, pool: PoolId, effects: &mut Effects) {
+        if let Some((_, pins)) = self.latest {
+            effects.unpin(pins);
+        }
+        if let Some(checkpoint) = self.checkpoint {
+            effects.push(Effect::CheckpointStale(pool, checkpoint));
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn pins(&self) -> Option<&Pins> {
+        Some(&self.latest.as_ref()?.1)
+    }
 }
 
 impl Host {
     fn is_saving(&self) -> bool {
-        self.travelling.is_some()
-            || self
-                .in_flight
-                .iter()
-                .any(|sent| matches!(sent, Sent::Save(_)))
+        self.saving.unsecured.is_some() || self.saves().next().is_some()
     }
 }
 
-impl Head {
-    /// Returns whether it sent one.
-    pub(super) fn send_save_if_due(&mut self, origin: Origin) -> bool {
-        let Some(
-            actor @ Actor {
-                host: Some(_),
-                is_unsavable: false,
-                ..
-            },
-        ) = self.actors.get_mut(&origin)
+impl Actor {
+    /// Returns whether it asked for a save.
+    #[inline]
+    pub(super) fn save_if_due(&mut self, limits: &Limits, effects: &mut Effects) -> bool {
+        let Some(host) = self
+            .place
+            .host_mut()
+            .filter(|_| !self.snapshots.is_unsupported)
         else {
             return false;
         };
-        let host = actor.host.as_mut().expect("matched");
-        let is_full = actor.log.bytes
-            > SAVE_AT_BYTES
-                .max(actor.state_bytes)
-                .max(host.retry_save_at_bytes)
-            && host.next >= actor.log.answered
-            && !host.is_saving();
+        let threshold = limits
+            .snapshot_at_bytes
+            .max(self.snapshots.state_bytes)
+            .max(host.saving.retry_at_bytes);
+        let is_full =
+            self.log.bytes() > threshold && host.next >= self.log.answered() && !host.is_saving();
         // Snapshots that kept overtaking each other on their way to the driver would never count.
-        let is_periodic = host.travelling.is_none()
-            && actor
+        let is_periodic = host.saving.unsecured.is_none()
+            && self
+                .birth
                 .checkpoint_every
-                .is_some_and(|every| host.unsaved_calls >= every.get());
-        let has_news = host.next > actor.log.start() || actor.log.has_gap;
-        let is_due = (is_full || is_periodic || std::mem::take(&mut host.wants_save)) && has_news;
+                .is_some_and(|every| host.saving.unsaved_calls >= every.get());
+        let has_news = host.next > self.log.start() || self.log.has_gap();
+        let is_due =
+            (is_full || is_periodic || std::mem::take(&mut host.saving.is_wanted)) && has_news;
         if is_due {
-            self.send_save(origin, None);
+            self.send_save(None, effects);
         }
         is_due
     }
 
-    pub(super) fn send_save(&mut self, origin: Origin, request: Option<Id>) {
-        let (actor, id) = (self.actors.at(origin), self.next_snapshot);
-        self.next_snapshot.serial += 1;
-        let host = actor.host.as_mut().expect("a hosted actor");
-        host.in_flight.push_back(Sent::Save(Save {
+    pub(super) fn send_save(&mut self, request: Option<CallId>, effects: &mut Effects) {
+        let id = SnapshotId {
+            actor: self.birth.id,
+            serial: self.snapshots.next_serial,
+        };
+        self.snapshots.next_serial += 1;
+        let host = self.place.host_mut().expect("a hosted actor");
+        host.in_flight.push_back(Sent::Save(PendingSave {
             id,
             position: host.next,
             request,
         }));
-        (host.unsaved_calls, host.wants_save) = (0, false);
-        host.retry_save_at_bytes = actor.log.bytes.saturating_mul(2);
-        self.outbox.send(
+        host.saving.unsaved_calls = 0;
+        host.saving.is_wanted = false;
+        host.saving.retry_at_bytes = self.log.bytes().saturating_mul(2);
+        effects.send(
             host.worker,
-            WorkerOrder::Save {
+            WorkerOrder::Save(Save {
                 id,
                 must_persist: request.is_some(),
-            },
+            }),
         );
     }
 
-    pub(in crate::head) fn actor_saved(&mut self, worker: Origin, id: Id, saved: Result<Saved>) {
-        let Some((
-            origin,
-            Save {
-                position, request, ..
-            },
-        )) = self.take_save(worker, id)
+    /// Whether the save `id` is what its host is working on.
+    pub(in crate::head) fn is_awaiting(&self, id: SnapshotId) -> bool {
+        let next = self.place.host().and_then(|host| host.in_flight.front());
+        matches!(next, Some(Sent::Save(save)) if save.id == id)
+    }
+
+    /// The host has finished the save that [is awaited](Self::is_awaiting). `pins` keep its state.
+    pub(in crate::head) fn saved(
+        &mut self,
+        saved: Result<Saved>,
+        pins: Pins,
+        effects: &mut Effects,
+    ) {
+        let host = self.place.host_mut().expect("it has answered");
+        let Some(Sent::Save(PendingSave {
+            id,
+            position,
+            request,
+        })) = host.in_flight.pop_front()
         else {
-            if let Ok(Saved::State {
-                state: Some(state), ..
-            }) = &saved
-            {
-                self.discard(id, state);
-            }
-            return;
+            unreachable!("a save was awaited")
         };
-        self.stir(origin);
-        let actor = self.actors.at(origin);
-        let (driver, name) = (actor.driver, actor.type_name.clone());
-        let outcome = match saved {
+        let calls = match saved {
             Ok(Saved::State {
                 calls,
                 len,
                 state,
                 checkpoint,
             }) => {
-                let next_serial = actor.host.as_ref().expect("it answered").next_serial;
                 let snapshot = Snapshot {
                     id,
                     calls,
-                    next_serial,
+                    next_serial: host.next_serial,
                     state,
                 };
-                let log_bytes = actor.log.bytes;
+                let log_bytes = self.log.bytes();
                 self.secure(
-                    origin,
-                    Travelling {
+                    Unsecured {
                         snapshot,
+                        pins,
                         position,
                         log_bytes,
-                        len,
+                        state_bytes: len,
                     },
+                    effects,
                 );
                 checkpoint.map(|()| calls)
             }
             Ok(Saved::Unsupported) => {
-                actor.is_unsavable = true;
-                if request.is_none() && actor.checkpoint_every.is_none() {
+                self.snapshots.is_unsupported = true;
+                if request.is_none() && self.birth.checkpoint_every.is_none() {
                     return;
                 }
+                let name = self.type_name();
                 Err(Error::codec(format!(
                     "`{name}` has neither serde nor `Codec`, so it has no state to save"
                 )))
             }
             Err(error) => Err(error),
         };
-        match (request, outcome) {
-            (Some(request), outcome) => self.answer_checkpoint(origin, request, position, outcome),
-            (None, Err(error)) => self.outbox.send(
-                driver,
-                FromHead::Notice(format!("a checkpoint of {name} failed: {error}")),
-            ),
+        match (request, calls) {
+            (Some(request), calls) => self.answer_checkpoint(request, position, calls, effects),
+            (None, Err(error)) => self.notify_failure("checkpoint", &error, effects),
             (None, Ok(_)) => {}
         }
     }
 
-    fn take_save(&mut self, worker: Origin, id: Id) -> Option<(Origin, Save)> {
-        let origin = self.workers[&worker].actor?;
-        let in_flight = &mut self.actors.at(origin).host.as_mut()?.in_flight;
-        match in_flight.pop_front_if(|sent| matches!(sent, Sent::Save(save) if save.id == id))? {
-            Sent::Save(save) => Some((origin, save)),
-            Sent::Call { .. } => None,
-        }
+    fn notify_failure(&self, what: &str, error: &Error, effects: &mut Effects) {
+        let text = format!("a {what} of {} failed: {error}", self.type_name());
+        effects.push(Effect::Notice(self.birth.job, text));
     }
 
     fn answer_checkpoint(
         &mut self,
-        origin: Origin,
-        request: Id,
+        request: CallId,
         position: u64,
         calls: Result<u64>,
+        effects: &mut Effects,
     ) {
-        let log = &mut self.actors.at(origin).log;
-        if position > log.start() {
-            log[position - 1].fate = Fate::Skipped;
+        if position > self.log.start() {
+            self.log.skip(position - 1);
         }
         let value = calls
             .and_then(|calls| Ok(codec::encode::<u64>(|sink| calls.write(sink))?.to_payload()));
-        self.finish(
-            request,
-            value.map_or_else(Ending::Failed, |value| Ending::Whole(Value::Inline(value))),
-        );
+        let ending = value.map_or_else(Ending::Failed, |value| Ending::Whole(Value::Inline(value)));
+        effects.push(Effect::Finish(request, ending));
     }
 
     /// Makes a snapshot count: now, or once the driver has it.
-    fn secure(&mut self, origin: Origin, new: Travelling) {
-        let (id, state) = (new.snapshot.id, new.snapshot.state.clone());
-        let actor = self.actors.at(origin);
-        let (driver, crew) = (actor.driver, actor.crew);
-        if let Some(overtaken) = actor.host.as_mut().expect("it answered").travelling.take() {
-            self.unpin(overtaken.snapshot.id);
+    fn secure(&mut self, new: Unsecured, effects: &mut Effects) {
+        let saving = &mut self.place.host_mut().expect("it has answered").saving;
+        if let Some(overtaken) = saving.unsecured.take() {
+            effects.unpin(overtaken.pins);
         }
-        let Some(state) = state else {
-            self.counters.checkpoints += 1;
-            let old = self.actors.at(origin).checkpoint.replace(id.serial);
-            self.crews
-                .at(crew)
-                .stale_checkpoints
-                .extend(old.map(|serial| (origin, serial)));
-            return self.commit(origin, new);
-        };
-        self.insert_object(id, Ok(state.clone()), false);
-        self.objects[id].pins = 1;
-        match state {
-            Value::Inline(_) => self.commit(origin, new),
-            Value::Stored(stored) => {
-                self.move_to_driver(driver, id, *stored);
-                self.actors
-                    .at(origin)
-                    .host
-                    .as_mut()
-                    .expect("it answered")
-                    .travelling = Some(new);
+        match new.snapshot.state {
+            Some(Value::Stored(_)) => {
+                effects.push(Effect::Secure(new.snapshot.id, self.birth.job));
+                saving.unsecured = Some(new);
+            }
+            Some(Value::Inline(_)) => self.commit(new, effects),
+            None => {
+                self.counts.checkpoints += 1;
+                if let Some(old) = self.snapshots.checkpoint.replace(new.snapshot.id) {
+                    effects.push(Effect::CheckpointStale(self.birth.pool, old));
+                }
+                self.commit(new, effects);
             }
         }
     }
 
-    /// `adopter` has tried to copy the value `id`, which may be a snapshot.
-    pub(in crate::head) fn snapshot_adopted(
+    /// The driver has tried to copy a snapshot, which is now at `place`.
+    pub(in crate::head) fn snapshot_moved(
         &mut self,
-        id: Id,
-        adopter: Origin,
-        outcome: Result<()>,
+        id: SnapshotId,
+        place: Result<Value>,
+        effects: &mut Effects,
     ) {
-        let awaited = self
-            .actors
-            .iter_mut()
-            .filter(|(_, actor)| actor.driver == adopter)
-            .find_map(|(&origin, actor)| {
-                Some((
-                    origin,
-                    actor
-                        .host
-                        .as_mut()?
-                        .travelling
-                        .take_if(|new| new.snapshot.id == id)?,
-                ))
-            });
-        let Some((origin, mut new)) = awaited else {
+        let Some(host) = self.place.host_mut() else {
             return;
         };
-        self.stir(origin);
-        match outcome.and_then(|()| self.objects[id].outcome().expect("settled").clone()) {
+        let Some(mut new) = host.saving.unsecured.take_if(|new| new.snapshot.id == id) else {
+            return;
+        };
+        match place {
             Ok(state) => {
                 new.snapshot.state = Some(state);
-                self.commit(origin, new);
+                self.commit(new, effects);
             }
             Err(error) => {
-                self.unpin(id);
-                let text = format!(
-                    "a snapshot of {} failed: {error}",
-                    self.actors[&origin].type_name
-                );
-                self.outbox.send(adopter, FromHead::Notice(text));
+                effects.unpin(new.pins);
+                self.notify_failure("snapshot", &error, effects);
             }
         }
     }
 
-    fn commit(
-        &mut self,
-        origin: Origin,
-        Travelling {
-            snapshot,
-            position,
-            log_bytes,
-            len,
-        }: Travelling,
-    ) {
-        let actor = self.actors.at(origin);
-        let mut unpinned = actor.submissions.trim(origin, snapshot.next_serial);
-        actor.log.has_gap = false;
-        unpinned.extend(actor.log.trim(position));
-        actor.log.bytes = actor.log.bytes.saturating_sub(log_bytes);
-        actor.log.counted.clear();
-        actor.state_bytes = len;
-        if let Some(host) = &mut actor.host {
-            host.retry_save_at_bytes = 0;
+    fn commit(&mut self, new: Unsecured, effects: &mut Effects) {
+        self.submissions.trim(new.snapshot.next_serial, effects);
+        self.log.cover(new.position, new.log_bytes, effects);
+        self.snapshots.state_bytes = new.state_bytes;
+        if let Some(host) = self.place.host_mut() {
+            host.saving.retry_at_bytes = 0;
         }
-        let old = actor
-            .snapshot
-            .replace(snapshot)
-            .filter(|old| old.state.is_some());
-        unpinned
-            .into_iter()
-            .chain(old.map(|old| old.id))
-            .for_each(|id| self.unpin(id));
+        if let Some((_, pins)) = self.snapshots.latest.replace((new.snapshot, new.pins)) {
+            effects.unpin(pins);
+        }
     }
 
-    /// The call at `position` has had its answer, so only a replay needs it now.
-    pub(super) fn note_answered(&mut self, origin: Origin, position: u64) {
-        let Actor {
-            log,
-            submissions,
-            state_bytes,
-            host,
-            is_unsavable,
-            ..
-        } = self.actors.at(origin);
-        log.answered = position + 1;
-        log.bytes += (size_of::<Entry>() + log[position].arguments.len()) as u64;
-        for index in 0..log[position].inputs.len() {
-            let input = log[position].inputs[index];
-            if let (Some(Ok(value)), true) =
-                (self.objects[input].outcome(), log.counted.insert(input))
-            {
-                log.bytes += value.len() + size_of::<Id>() as u64;
-            }
-        }
-        let host = host.as_ref().expect("it answered");
+    /// Past its limit, a log that no snapshot relieves is dropped. The actor runs on, but would not
+    /// survive its host.
+    #[inline]
+    pub(super) fn drop_log_if_hopeless(&mut self, limits: &Limits, effects: &mut Effects) {
+        let host = self.place.host().expect("it has answered");
         // One call may pass the limit alone, and a save gets its chance before that counts.
-        let has_tried = *is_unsavable || host.retry_save_at_bytes > 0;
-        if (log.has_gap || log.bytes > MAX_LOG_BYTES.max(*state_bytes * 4) && has_tried)
-            && !host.is_saving()
-        {
-            log.has_gap = true;
-            log.counted.clear();
-            let unpinned = [
-                log.trim(position + 1),
-                submissions.trim(origin, host.next_serial),
-            ]
-            .concat();
-            unpinned.into_iter().for_each(|id| self.unpin(id));
+        let has_tried = self.snapshots.is_unsupported || host.saving.retry_at_bytes > 0;
+        let is_too_long = self.log.bytes() > limits.log_bytes.max(self.snapshots.state_bytes * 4);
+        if (self.log.has_gap() || is_too_long && has_tried) && !host.is_saving() {
+            self.log.abandon_answered(effects);
+            self.submissions.trim(host.next_serial, effects);
         }
-    }
-
-    pub(in crate::head) fn delete_stale_checkpoints(&mut self, crew: CrewId) {
-        let crew = self.crews.at(crew);
-        if crew.stale_checkpoints.is_empty() {
-            return;
-        }
-        // A draining worker finishes such errands before it exits.
-        let is_there = |origin: &&Origin| self.workers[origin].phase != Phase::Leaving;
-        if let Some(&worker) = crew.workers.iter().find(is_there) {
-            for checkpoint in std::mem::take(&mut crew.stale_checkpoints) {
-                self.delete_checkpoint(worker, checkpoint);
-            }
-        }
-    }
-
-    pub(super) fn delete_checkpoint(&mut self, worker: Origin, (actor, serial): (Origin, u64)) {
-        self.workers.at(worker).deleting.insert((actor, serial));
-        self.outbox
-            .send(worker, WorkerOrder::DeleteCheckpoint { actor, serial });
     }
 }

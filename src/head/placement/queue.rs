@@ -1,0 +1,169 @@
+//! One job's ready tasks, in the order that they should run.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{NodeId, Tables, Turn};
+use crate::head::calls::{Call, Suspicion};
+use crate::head::demand::Rank;
+use crate::id::{CallId, PeerId};
+
+/// Tasks that any worker would treat alike. Whatever can keep a task from a free slot is part of its
+/// lane, so a task that has to wait holds up no other.
+///
+/// The greatest lane runs first. Tasks that have been sent before have waited longest, demanded
+/// tasks end waits, deep tasks keep the queue short, and consumers free the memory of their inputs.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Lane {
+    pub(super) suspicion: Suspicion,
+    /// The workers that could not reach an input.
+    pub(super) refused_by: Option<Box<[PeerId]>>,
+    pub(super) demand: Rank,
+    pub(super) depth: u16,
+    pub(super) is_consumer: bool,
+    /// Where most of the input bytes are.
+    pub(super) node: Option<NodeId>,
+}
+
+impl Lane {
+    /// Its tasks have been sent before, and came to grief. Such lanes are few, and come first.
+    fn is_troubled(&self) -> bool {
+        self.suspicion != Suspicion::None || self.refused_by.is_some()
+    }
+
+    pub(super) fn is_refused_by(&self, worker: PeerId) -> bool {
+        self.refused_by
+            .as_ref()
+            .is_some_and(|workers| workers.contains(&worker))
+    }
+
+    /// The call, unless this entry for it is out of date.
+    #[inline]
+    fn current<'a>(&self, id: CallId, tables: Tables<'a>) -> Option<&'a Call> {
+        tables
+            .calls
+            .get(id)
+            .filter(|_| tables.demand.rank(id) == self.demand)
+    }
+}
+
+/// An entry is out of date if its task has ended, or has moved to a lane of higher rank. It stays
+/// until it is met, or until such entries are many.
+#[derive(Default)]
+pub(super) struct ReadyQueue {
+    lanes: BTreeMap<Lane, VecDeque<CallId>>,
+    len: usize,
+}
+
+/// What came of asking a queue for a task.
+pub(super) enum Taken<'a> {
+    Task(CallId, &'a Call),
+    /// An entry was dropped, so asking again may give more.
+    OutOfDate,
+    Nothing,
+}
+
+impl ReadyQueue {
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, lane: Lane, id: CallId, turn: Turn) {
+        let lane = self.lanes.entry(lane).or_default();
+        match turn {
+            Turn::First => lane.push_front(id),
+            Turn::Last => lane.push_back(id),
+        }
+        self.len += 1;
+    }
+
+    /// Whether a lane of at least the rank `least` passes `suits`.
+    pub(super) fn has(&self, least: Rank, suits: impl Fn(&Lane) -> bool) -> bool {
+        let mut lanes = self
+            .lanes
+            .keys()
+            .rev()
+            .take_while(|lane| lane.is_troubled() || lane.demand >= least);
+        lanes.any(|lane| lane.demand >= least && suits(lane))
+    }
+
+    /// Takes the first task of the best such lane, if it passes `can_start`.
+    #[inline]
+    pub(super) fn take<'a>(
+        &mut self,
+        least: Rank,
+        suits: impl Fn(&Lane) -> bool,
+        can_start: impl Fn(&Call) -> bool,
+        tables: Tables<'a>,
+    ) -> Taken<'a> {
+        let mut lanes = self
+            .lanes
+            .iter_mut()
+            .rev()
+            .take_while(|(lane, _)| lane.is_troubled() || lane.demand >= least);
+        let Some((lane, ids)) = lanes.find(|(lane, _)| lane.demand >= least && suits(lane)) else {
+            return Taken::Nothing;
+        };
+        let taken = match lane.current(ids[0], tables) {
+            Some(call) if can_start(call) => Taken::Task(ids[0], call),
+            Some(_) => return Taken::Nothing,
+            None => Taken::OutOfDate,
+        };
+        ids.pop_front();
+        self.len -= 1;
+        if ids.is_empty() {
+            let lane = lane.clone();
+            self.lanes.remove(&lane);
+        }
+        taken
+    }
+
+    /// The troubled lanes that have a task.
+    pub(super) fn troubled_lanes(&self, tables: Tables<'_>) -> impl Iterator<Item = &Lane> {
+        let troubled = self
+            .lanes
+            .iter()
+            .rev()
+            .take_while(|(lane, _)| lane.is_troubled());
+        troubled
+            .filter(move |(lane, ids)| ids.iter().any(|&id| lane.current(id, tables).is_some()))
+            .map(|(lane, _)| lane)
+    }
+
+    /// Takes every task of the lanes that pass `test`.
+    pub(super) fn take_all(
+        &mut self,
+        test: impl Fn(&Lane) -> bool,
+        tables: Tables<'_>,
+    ) -> Vec<CallId> {
+        let mut taken = Vec::new();
+        for (lane, ids) in self.lanes.extract_if(.., |lane, _| test(lane)) {
+            self.len -= ids.len();
+            taken.extend(
+                ids.into_iter()
+                    .filter(|&id| lane.current(id, tables).is_some()),
+            );
+        }
+        taken
+    }
+
+    /// Drops the entries that are out of date, if they outnumber the `live` ones.
+    pub(super) fn tidy(&mut self, live: u64, tables: Tables<'_>) {
+        if self.len as u64 > 2 * live {
+            self.lanes.retain(|lane, ids| {
+                ids.retain(|&id| lane.current(id, tables).is_some());
+                !ids.is_empty()
+            });
+            self.len = self.lanes.values().map(VecDeque::len).sum();
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn tasks(&self, tables: Tables<'_>) -> impl Iterator<Item = CallId> {
+        self.lanes.iter().flat_map(move |(lane, ids)| {
+            ids.iter()
+                .copied()
+                .filter(move |&id| lane.current(id, tables).is_some())
+        })
+    }
+}
