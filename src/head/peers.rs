@@ -158,12 +158,10 @@ impl Head {
         let worker = self.placement.remove_worker(id, &how);
         self.checkpoints.worker_left(id, worker.pool());
 
-        let has_busy_actor = worker
-            .actor()
-            .and_then(|actor| self.actors.get(actor))
-            .is_some_and(|it| it.is_busy());
-        let has_suspect =
-            has_busy_actor || worker.attempts().any(|(_, attempt)| !attempt.is_waiting());
+        // Some task must be charged, or one that crashes by way of others could run for ever.
+        let has_suspect = worker
+            .attempts()
+            .any(|(call, attempt)| !attempt.is_waiting() && self.calls.contains(call));
         let loss = Error::new(ErrorKind::WorkerDied, &how);
         let timing = Timing {
             start_nanos: self.now.as_nanos() as u64,

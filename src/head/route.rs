@@ -30,6 +30,7 @@ impl Head {
         }
     }
 
+    #[inline]
     pub(super) fn route(&mut self, effect: Effect) {
         let effects = &mut self.effects;
         match effect {

@@ -134,6 +134,7 @@ impl<'a> Actor<'a> {
         let has_run = self.worker.run(
             Task { run, fetched: None },
             Place::Actor(&self.ids, &mut self.state),
+            self.worker.clock.now(),
         );
         self.calls += u64::from(is_method && has_run);
     }

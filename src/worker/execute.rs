@@ -81,7 +81,7 @@ impl Worker {
 
     /// Returns whether the function was entered.
     #[inline]
-    pub(super) fn run(self: &Arc<Self>, task: Task, place: Place<'_>) -> bool {
+    pub(super) fn run(self: &Arc<Self>, task: Task, place: Place<'_>, start: Duration) -> bool {
         let id = task.run.id;
         let (thread, write_interval) = match place {
             // A result that cannot be made again must be out before the next task can crash.
@@ -92,7 +92,6 @@ impl Worker {
         if task.run.options.timeout().is_some() {
             self.session.uplink.nudge();
         }
-        let start = self.clock.now();
         let outcome = self.execute(task, place);
         let has_run = matches!(outcome, Outcome::Ran(_));
         let ended_at = Instant::now();

@@ -110,15 +110,15 @@ impl Worker {
     /// Tells the core something, and does all that follows from it.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Core<Inputs>, Duration) -> T) -> T {
         let mut state = self.state();
-        let outcome = event(&mut state.core, self.clock.now());
-        self.start_tasks(&mut state);
+        let now = self.clock.now();
+        let outcome = event(&mut state.core, now);
+        self.start_tasks(&mut state, now);
         self.carry_out(&mut state);
         outcome
     }
 
     #[inline]
-    fn start_tasks(&self, state: &mut State) {
-        let now = self.clock.now();
+    fn start_tasks(&self, state: &mut State, now: Duration) {
         while let Some(task) = state.core.next_task(now) {
             state.pool.submit(task);
         }
@@ -210,7 +210,7 @@ impl Home for Worker {
     #[inline]
     fn orders_ended(self: Arc<Self>) {
         let mut state = self.state();
-        self.start_tasks(&mut state);
+        self.start_tasks(&mut state, self.clock.now());
         self.carry_out(&mut state);
         self.exit_if_told(state);
     }

@@ -43,7 +43,8 @@ struct Thread {
 pub(super) struct ThreadNumber(pub(super) u16);
 
 enum Next {
-    Run(Task),
+    /// With the time at which it was taken.
+    Run(Task, Duration),
     /// Idle threads stay off the link, which the actor's thread then has to itself.
     Pause,
 }
@@ -161,7 +162,7 @@ impl Worker {
             });
             is_warm = next.is_some();
             match next {
-                Some(Next::Run(task)) => _ = self.run(task, Place::Pool(number)),
+                Some(Next::Run(task, start)) => _ = self.run(task, Place::Pool(number), start),
                 Some(Next::Pause) => drop(
                     self.unhosted
                         .wait_while(self.state(), |state| state.core.is_hosting()),
@@ -179,14 +180,15 @@ impl Worker {
         if let Some(waker) = waker {
             state.pool.sleepers.retain(|sleeper| !sleeper.is(waker));
         }
-        self.start_tasks(&mut state);
+        let now = self.clock.now();
+        self.start_tasks(&mut state, now);
         let task = state.pool.receiver.try_recv().ok();
         if let Some(task) = &task {
             state.pool.idle -= 1;
             state.pool.thread(number).task = Some(task.run.id);
         }
         let next = task
-            .map(Next::Run)
+            .map(|task| Next::Run(task, now))
             .or_else(|| state.core.is_hosting().then_some(Next::Pause));
         self.carry_out(&mut state);
         if next.is_none() {

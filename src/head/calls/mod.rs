@@ -27,8 +27,8 @@ pub(super) struct Calls {
     calls: IdMap<CallId, Call>,
     jobs: FxHashMap<JobId, JobCalls>,
     families: Families,
-    /// Of all jobs, past and present.
-    totals: Progress,
+    /// Of the jobs that have ended.
+    past: Progress,
     retried: u64,
     limits: Limits,
 }
@@ -89,7 +89,7 @@ pub(super) enum Suspicion {
 pub(super) enum Blame {
     /// It may have been running, and so may be the cause.
     Suspect,
-    /// It was waiting, while another call ran.
+    /// It was waiting, while another task ran.
     Bystander,
     /// The worker left because its drain ran out of time.
     Nobody,
@@ -170,7 +170,7 @@ impl Calls {
             calls: IdMap::default(),
             jobs: FxHashMap::default(),
             families: Families::default(),
-            totals: Progress::default(),
+            past: Progress::default(),
             retried: 0,
             limits,
         }
@@ -190,8 +190,11 @@ impl Calls {
         &self.jobs[&job].progress
     }
 
-    pub(super) fn totals(&self) -> &Progress {
-        &self.totals
+    /// Of all jobs, past and present.
+    pub(super) fn totals(&self) -> Progress {
+        self.jobs
+            .values()
+            .fold(self.past, |sum, job| sum.plus(job.progress))
     }
 
     pub(super) fn retried(&self) -> u64 {
@@ -216,6 +219,7 @@ impl Calls {
     pub(super) fn close_job(&mut self, id: JobId) {
         let job = self.jobs.remove(&id).expect("an open job");
         assert!(job.nested.is_empty(), "a job ends after its calls");
+        self.past = self.past.plus(job.progress);
     }
 
     /// Records a call. `parent` is the task that made it, if that is unfinished.
@@ -257,7 +261,6 @@ impl Calls {
             job.nested.insert(id);
         }
         job.progress.add(&call);
-        self.totals.add(&call);
         self.calls.insert(id, call);
         exhaustion
     }
@@ -269,11 +272,9 @@ impl Calls {
         if id.namespace() != call.spec.job.namespace() {
             job.nested.remove(&id);
         }
-        for progress in [&mut job.progress, &mut self.totals] {
-            progress.leave(&call);
-            if !job.is_ending {
-                progress.count_end(&call, has_succeeded);
-            }
+        job.progress.leave(&call);
+        if !job.is_ending {
+            job.progress.count_end(&call, has_succeeded);
         }
         self.families
             .remove(id, call.lineage.as_deref(), has_succeeded);
@@ -351,10 +352,8 @@ impl Calls {
         let call = &mut self.calls[id];
         let job = self.jobs.get_mut(&call.spec.job).expect("an open job");
         job.progress.leave(call);
-        self.totals.leave(call);
         call.state = state;
         job.progress.enter(call);
-        self.totals.enter(call);
         call
     }
 }

@@ -21,6 +21,17 @@ impl Progress {
         self.submitted - self.done - self.failed
     }
 
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self {
+            submitted: self.submitted + other.submitted,
+            done: self.done + other.done,
+            failed: self.failed + other.failed,
+            waiting: self.waiting + other.waiting,
+            ready: self.ready + other.ready,
+            queued_bytes: self.queued_bytes + other.queued_bytes,
+        }
+    }
+
     #[inline]
     pub(super) fn add(&mut self, call: &Call) {
         self.submitted += u64::from(call.spec.target.is_work());

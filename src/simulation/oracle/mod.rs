@@ -593,8 +593,10 @@ impl<'a> Oracle<'a> {
         }
         self.lost
             .extend(held.filter(|id| !self.replicated.contains(id)));
-        let has_suspect =
-            worker.count(Seat::Waiting) < worker.tasks.len() || !worker.mailbox.is_empty();
+        let has_suspect = worker
+            .tasks
+            .iter()
+            .any(|(task, &seat)| seat != Seat::Waiting && self.open.contains(task));
         let most_excuses = u32::from(self.plan.head.limits.excused_deaths);
         for (&task, &seat) in &worker.tasks {
             let record = self.record(task);
