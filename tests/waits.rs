@@ -862,3 +862,156 @@ fn a_drivers_work_goes_on_beside_long_tasks_and_another_drivers_last_retry() {
         assert_work_goes_on(workers, 1, Submitter::AnotherDriver);
     }
 }
+
+/// Ways for a method to wait that are not a plain `get` on its own client.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+enum Detour {
+    KeptClient,
+    OtherThread,
+    Polling,
+}
+
+struct Keeper(Client);
+
+#[dista::actor]
+impl Keeper {
+    fn new(client: &Client) -> Self {
+        Self(client.clone())
+    }
+
+    fn increment(&mut self, detour: Detour, gate: Gate, x: u64) -> Result<u64> {
+        gate.pass();
+        let client = &self.0;
+        let result = increment::remote(client, x);
+        match detour {
+            Detour::KeptClient => {}
+            Detour::OtherThread => thread::scope(|scope| {
+                scope.spawn(|| client.check(&result).unwrap());
+            }),
+            Detour::Polling => {
+                while !client.ready(&result) {
+                    thread::sleep(Duration::from_millis(1));
+                }
+            }
+        }
+        client.get(&result)
+    }
+
+    fn await_self(&mut self, me: KeeperHandle) -> Result<u64> {
+        self.0.get(&me.zero(&self.0))
+    }
+
+    fn zero(&mut self) -> u64 {
+        0
+    }
+}
+
+#[dista::task]
+fn ask_keeper(
+    client: &Client,
+    keeper: KeeperHandle,
+    detour: Detour,
+    gate: Gate,
+    started: Tally,
+    x: u64,
+) -> Result<u64> {
+    started.mark();
+    client.get(&keeper.increment(client, detour, gate, x))
+}
+
+#[test]
+fn what_a_method_needs_runs_however_the_method_waits() {
+    for detour in [Detour::KeptClient, Detour::OtherThread, Detour::Polling] {
+        let (rt, scratch) = (local(1), Scratch::new());
+        let (gate, started) = (scratch.gate("go"), scratch.tally("started"));
+        let keeper = KeeperHandle::new(&rt);
+        let answers: Vec<_> = (0..200)
+            .map(|x| ask_keeper::remote(&rt, &keeper, detour, &gate, &started, x))
+            .collect();
+        until("the worker is crowded", || started.count() >= 128);
+        gate.open();
+        assert_eq!(
+            rt.wait(&answers, 200, Some(PATIENCE)).len(),
+            200,
+            "{detour:?}"
+        );
+        assert_eq!(rt.get_all(&answers), Ok((1..=200).collect()));
+    }
+}
+
+#[test]
+fn a_deadlock_through_a_kept_client_is_found() {
+    let rt = local(1);
+    let keeper = KeeperHandle::new(&rt);
+    let error = rt
+        .get_timeout(&keeper.await_self(&rt, &keeper), PATIENCE)
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Deadlock);
+}
+
+#[dista::task]
+fn poll_for_lock(started: Gate) {
+    started.open();
+    while LOCK.try_lock().is_err() {
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[dista::task]
+fn await_method_under_polled_lock(
+    client: &Client,
+    adder: AdderHandle,
+    started: Gate,
+) -> Result<u64> {
+    let guard = LOCK.lock().unwrap();
+    let poller = poll_for_lock::remote(client, &started);
+    let answer = client.get(&adder.add_after(client, started, 1));
+    drop(guard);
+    client.get(&poller)?;
+    answer
+}
+
+#[test]
+fn a_child_that_polls_for_its_parents_lock_ends() {
+    let (rt, scratch) = (local(1), Scratch::new());
+    let adder = AdderHandle::new(&rt, 0);
+    let parent = await_method_under_polled_lock::remote(&rt, adder, scratch.gate("started"));
+    assert_eq!(rt.get_timeout(&parent, PATIENCE * 2), Ok(1));
+}
+
+struct Mourned(Gate);
+
+#[dista::actor]
+impl Mourned {
+    fn new(dropped: Gate) -> Self {
+        Self(dropped)
+    }
+
+    fn await_task(&mut self, client: &Client, started: Gate, never: Gate) -> Result<()> {
+        client.get(&open_then_wait::remote(client, started, never))
+    }
+}
+
+impl Drop for Mourned {
+    fn drop(&mut self) {
+        self.0.open();
+    }
+}
+
+#[dista::task]
+fn open_then_wait(first: Gate, second: Gate) {
+    first.open();
+    second.pass();
+}
+
+#[test]
+fn a_waiting_method_is_woken_when_its_actor_ends() {
+    let (rt, scratch) = (local(1), Scratch::new());
+    let [dropped, started, never] = ["dropped", "started", "never"].map(|name| scratch.gate(name));
+    let actor = MournedHandle::new(&rt, &dropped);
+    let call = actor.await_task(&rt, &started, &never);
+    until("the task has started", || started.is_open());
+    rt.cancel(&call);
+    rt.kill(&actor);
+    until("the actor is dropped", || dropped.is_open());
+}

@@ -26,6 +26,7 @@ pub use self::object_ref::{ObjectRef, Refs};
 use self::scope::Scope;
 pub(crate) use self::session::{Home, IdSource, Session};
 pub use self::submit::Submission;
+pub(crate) use self::waiting::run_as;
 use crate::codec::{self, Data};
 use crate::error::Result;
 use crate::id::{JobId, ObjectId, Owner};

@@ -37,6 +37,9 @@ pub(crate) trait Home: Send + Sync {
 
     fn end_wait(self: Arc<Self>, call: CallId, end: WaitEnd);
 
+    /// `call` has found `result` unfinished, and goes on.
+    fn want(self: Arc<Self>, call: CallId, result: ObjectId);
+
     /// Returns once `call`, whose wait has ended, may go on.
     fn await_slot(&self, call: CallId);
 
@@ -216,6 +219,7 @@ impl Handler for Session {
                     had_orders = true;
                 }
                 FromHead::Holder(order) => self.obey(order),
+                FromHead::ActorLeft(actor) => self.table().disown(actor),
                 FromHead::Answer(ticket, answer) => self.table().answer(ticket, *answer),
                 FromHead::Notice(text) => warn(format_args!("dista: {text}")),
                 FromHead::Heartbeat | FromHead::Supervisor(_) => {}

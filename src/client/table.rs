@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 pub(crate) use super::quota::{Charge, Quota};
 pub(crate) use super::watch::{Goal, Sleeper};
 use super::watch::{Watch, Watcher};
-use crate::error::{Error, Result};
-use crate::id::{CallId, IdMap, ObjectId};
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{ActorId, CallId, IdMap, ObjectId, Owner};
 use crate::net::uplink::Waker;
 use crate::protocol::{Answer, Settlement, Ticket, Value, Wait};
 
@@ -99,6 +99,7 @@ impl Table {
             return;
         };
         let outcome = match (settlement, &slot) {
+            (_, Slot::Settled(Err(_))) => return,
             (Settlement::Value(value), _) => Ok(value),
             (Settlement::Failed(error), _) => Err(error),
             // Nobody will read this, so it need not cost an error's text.
@@ -301,6 +302,19 @@ impl Table {
         self.questions
             .insert(ticket, Question::Open(waker.cloned()));
         None
+    }
+
+    /// Fails the unfinished calls of an actor that has left this worker.
+    pub(crate) fn disown(&mut self, actor: ActorId) {
+        let why = Error::new(ErrorKind::ActorDied, "this actor has ended");
+        let unfinished = self
+            .slots
+            .iter()
+            .map(|(id, _)| id)
+            .filter(|&id| id.owner() == Owner::Actor(actor) && self.is_unfinished(id));
+        for id in unfinished.collect::<Vec<_>>() {
+            self.settle(id, Settlement::Failed(why.clone()));
+        }
     }
 
     /// Fails everything that still depends on the head, now and later.

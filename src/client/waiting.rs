@@ -1,20 +1,35 @@
 //! Waiting for results.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::table::Goal;
 use super::{Client, ObjectRef};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::ObjectId;
+use crate::id::{CallId, ObjectId};
 use crate::protocol::{Settlement, Ticket, Value, WorkerReport};
 use crate::transfer::Keep;
+
+thread_local! {
+    static RUNNING: Cell<Option<CallId>> = const { Cell::new(None) };
+}
+
+/// Runs `body`, whose waits are `call`'s, whichever client they go through.
+#[inline]
+pub(crate) fn run_as<T>(call: CallId, body: impl FnOnce() -> T) -> T {
+    RUNNING.set(Some(call));
+    let outcome = body();
+    RUNNING.set(None);
+    outcome
+}
 
 /// Collects the positions of some results as they finish.
 struct OpenWatch<'a, T> {
     client: &'a Client,
     refs: &'a [ObjectRef<T>],
     ticket: Ticket,
+    waiter: Option<CallId>,
 }
 
 fn ids<T>(refs: &[ObjectRef<T>]) -> impl ExactSizeIterator<Item = ObjectId> {
@@ -29,6 +44,7 @@ impl<'a, T> OpenWatch<'a, T> {
             client,
             refs,
             ticket,
+            waiter: client.running_call(),
         }
     }
 
@@ -36,23 +52,23 @@ impl<'a, T> OpenWatch<'a, T> {
     /// worker it tells the head what it waits for, and a task gives up its slot meanwhile.
     fn wait(&self, goal: Goal, deadline: Option<Instant>) -> Result<()> {
         let session = &self.client.session;
-        let running = session.home().zip(self.client.parent);
+        let running = session.home().zip(self.waiter);
         let mut table = session.table();
         if table.has_met(self.ticket, goal) {
             return Ok(());
         }
-        if let Some((home, parent)) = running {
+        if let Some((home, call)) = running {
             let wait = table.describe_wait(self.ticket, ids(self.refs), goal, deadline.is_some());
-            Arc::clone(home).begin_wait(parent.call, wait)?;
-            table.begin_wait(self.ticket, goal, parent.call);
+            Arc::clone(home).begin_wait(call, wait)?;
+            table.begin_wait(self.ticket, goal, call);
         }
         drop(table);
         let has_met = |waker: &_| session.table().poll(self.ticket, goal, waker).then_some(());
         if session.wait(deadline, has_met).is_none() {
             session.table().stop_waiting(self.ticket);
         }
-        if let Some((home, parent)) = running {
-            home.await_slot(parent.call);
+        if let Some((home, call)) = running {
+            home.await_slot(call);
         }
         Ok(())
     }
@@ -60,17 +76,23 @@ impl<'a, T> OpenWatch<'a, T> {
     /// The positions that have finished since the last call, once there are `count` of them or the
     /// deadline has passed.
     fn take(&self, count: usize, deadline: Option<Instant>) -> Vec<usize> {
-        let refusal = self.wait(Goal::Count(count), deadline).err();
-        let mut table = self.client.session.table();
-        // The caller has no error to return, so a wait that is refused fails the refs.
-        if let Some(error) = refusal {
-            for id in ids(self.refs) {
-                if table.is_pending(id) {
-                    table.settle(id, Settlement::Failed(error.clone()));
-                }
+        if let Err(refusal) = self.wait(Goal::Count(count), deadline) {
+            self.give_up(&refusal);
+        }
+        self.client.session.table().take_finished(self.ticket)
+    }
+
+    /// The caller has no error to return, so the unfinished calls fail with it, for good.
+    fn give_up(&self, why: &Error) {
+        for result in self.refs {
+            let id = result.claim.id();
+            let mut table = self.client.session.table();
+            if table.is_pending(id) {
+                table.settle(id, Settlement::Failed(why.clone()));
+                drop(table);
+                self.client.cancel(result);
             }
         }
-        table.take_finished(self.ticket)
     }
 }
 
@@ -78,10 +100,10 @@ impl<T> Drop for OpenWatch<'_, T> {
     fn drop(&mut self) {
         let session = &self.client.session;
         let is_known_to_head = session.table().unwatch(self.ticket);
-        if let Some(parent) = self.client.parent.filter(|_| is_known_to_head) {
+        if let Some(call) = self.waiter.filter(|_| is_known_to_head) {
             session
                 .uplink
-                .send_soon(&WorkerReport::Unwatched(parent.call, self.ticket).into());
+                .send_soon(&WorkerReport::Unwatched(call, self.ticket).into());
         }
     }
 }
@@ -147,11 +169,22 @@ impl Client {
     /// Whether a call has finished, well or badly. Never waits.
     pub fn ready<T>(&self, result: &ObjectRef<T>) -> bool {
         let is_ready = || self.session.table().outcome(result.claim.id()).is_some();
-        is_ready() || {
-            self.session.uplink.flush();
-            self.session.uplink.poll(&*self.session);
-            is_ready()
+        if is_ready() {
+            return true;
         }
+        if let Some((home, call)) = self.session.home().zip(self.running_call()) {
+            Arc::clone(home).want(call, result.claim.id());
+        }
+        self.session.uplink.flush();
+        self.session.uplink.poll(&*self.session);
+        is_ready()
+    }
+
+    /// The call that a wait on this thread holds up. A client may outlive the call that it was given
+    /// to, as one that an actor keeps does.
+    fn running_call(&self) -> Option<CallId> {
+        self.parent
+            .map(|parent| RUNNING.get().unwrap_or(parent.call))
     }
 
     /// The position and the value of each result, as it finishes.

@@ -180,6 +180,7 @@ impl Head {
                 self.take_back(from, tasks);
             }
             WorkerReport::Waiting(call, wait) => self.attempt_waits(from, call, wait),
+            WorkerReport::Wanted(call, results) => self.attempt_wants(from, call, results),
             WorkerReport::Resumed(call) => self.placement.task_resumed(from, call, self.now),
             WorkerReport::Unwatched(call, watch) if self.is_attempt(from, call) => {
                 self.demand.unwatch(call, watch)
@@ -332,6 +333,19 @@ impl Head {
                 .demand
                 .wait(call, actor, wait, graph, &mut self.effects);
             self.placement.task_waits(worker, call, rank, self.now);
+        }
+    }
+
+    fn attempt_wants(&mut self, worker: PeerId, call: CallId, results: Vec<ObjectId>) {
+        if self.is_attempt(worker, call) {
+            let actor = self.actor_running(worker, call);
+            let graph = Graph {
+                calls: &self.calls,
+                objects: &self.objects,
+                actors: &self.actors,
+            };
+            self.demand
+                .want(call, actor, results, graph, &mut self.effects);
         }
     }
 

@@ -58,6 +58,8 @@ pub(crate) enum FromHead {
     Answer(Ticket, Box<Result<Answer>>),
     /// Something for the driver's user to read.
     Notice(String),
+    /// This worker no longer hosts the actor, so it will hear no more of the actor's calls.
+    ActorLeft(ActorId),
     Holder(HolderOrder),
     Worker(WorkerOrder),
     Supervisor(SupervisorOrder),
@@ -134,6 +136,8 @@ pub(crate) enum WorkerReport {
     Waiting(CallId, Wait),
     /// A task that waited has a slot again, and its code is about to go on.
     Resumed(CallId),
+    /// A call needs these results, but polls for them or waits on another thread.
+    Wanted(CallId, Vec<ObjectId>),
     /// A call will not wait on this watch again.
     Unwatched(CallId, Ticket),
     /// A task seems blocked on something that a waiting task holds, so its slot is lent.

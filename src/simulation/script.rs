@@ -176,6 +176,13 @@ impl Script {
         ids: &[ObjectId],
         kind: WaitKind,
     ) -> Result<(), Stop> {
+        // A timed wait begins as a poll does.
+        if matches!(kind, WaitKind::Timed(_))
+            && let Some((home, call)) = self.running(&mut context.home)
+        {
+            home.core.want(call, ids.to_vec());
+            home.carry_out(context.env, context.session);
+        }
         let watch = self.watch.get_or_insert_with(|| OpenWatch {
             ticket: context.session.table.watch(ids.iter().copied()),
             taken: 0,

@@ -249,6 +249,7 @@ impl Session {
         match message {
             FromHead::Heartbeat => self.send(env, ToHead::Heartbeat),
             FromHead::Settled(id, settlement) => self.settle(id, settlement),
+            FromHead::ActorLeft(actor) => self.table.disown(actor),
             FromHead::Answer(ticket, answer) => {
                 let has_dropped =
                     matches!(&*answer, Ok(Answer::Timeline(timeline)) if timeline.dropped > 0);

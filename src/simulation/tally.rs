@@ -36,6 +36,7 @@ events! {
     TaskRanBesideTheSlots,
     BystanderExcused,
     CallWaited,
+    ResultPolled,
     CallStuck,
     MethodStuck,
     SlotLent,

@@ -337,8 +337,12 @@ impl Worker {
         let in_slots = at_work
             .clone()
             .filter(|thread| !self.home.exempt.contains(&thread.run.id));
+        let long_stall = env.plan.worker_limits.stall * 20;
+        let is_spare_allowed = at_work
+            .clone()
+            .any(|thread| thread.started + long_stall <= env.now);
         assert!(
-            in_slots.count() <= self.slots,
+            in_slots.count() <= self.slots + usize::from(is_spare_allowed),
             "more tasks run than there are slots"
         );
         env.tally.add(

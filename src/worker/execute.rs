@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::pool::ThreadNumber;
 use super::{Worker, panics};
-use crate::client::IdSource;
+use crate::client::{IdSource, run_as};
 use crate::codec::Encoded;
 use crate::error::Result;
 use crate::id::{CallId, ObjectId};
@@ -151,7 +151,7 @@ impl Worker {
         };
         let function = Function::with_id(run.function);
         let mut invocation = Invocation::new(context, &run.arguments, &inputs);
-        let result = panics::catch(|| (function.run)(&mut invocation));
+        let result = run_as(run.id, || panics::catch(|| (function.run)(&mut invocation)));
         Outcome::Ran(
             result
                 .map(|()| invocation.output)

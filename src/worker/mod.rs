@@ -197,7 +197,7 @@ impl Home for Worker {
         let mut state = self.state();
         let now = self.clock.now();
         for order in orders {
-            // An eviction or a drain sets an alarm, which the pump must learn of.
+            // An eviction or a drain sets a deadline, which the pump must learn of.
             if !matches!(order, WorkerOrder::Run(_)) {
                 self.session.uplink.nudge();
             }
@@ -228,7 +228,9 @@ impl Home for Worker {
     fn tick(self: Arc<Self>, now: Instant) -> Option<Instant> {
         let mut state = self.state();
         let State { core, pool, .. } = &mut *state;
-        let due = core.tick(self.clock.at(now), |task| pool.observe(task));
+        let now = self.clock.at(now);
+        let due = core.tick(now, |task| pool.observe(task));
+        self.start_tasks(&mut state, now);
         // Without a thread, a slot that was lent or taken back stays empty until the next tick.
         let _ = self.add_threads(&mut state, 0);
         self.carry_out(&mut state);
@@ -252,6 +254,12 @@ impl Home for Worker {
     fn end_wait(self: Arc<Self>, call: CallId, end: WaitEnd) {
         let mut state = self.state();
         state.core.end_wait(call, end, self.clock.now());
+        self.carry_out(&mut state);
+    }
+
+    fn want(self: Arc<Self>, call: CallId, result: ObjectId) {
+        let mut state = self.state();
+        state.core.want(call, vec![result]);
         self.carry_out(&mut state);
     }
 

@@ -67,7 +67,7 @@ impl Pool {
         self.sender.send(task).expect("the pool keeps a receiver");
     }
 
-    /// Wakes a thread if a task needs one: this thread if it is among the sleepers, for it is awake.
+    /// Wakes a thread if a task needs one. If the caller is itself a sleeper, it takes the task.
     #[inline]
     pub(super) fn wake_one(&mut self, uplink: &Uplink) {
         if !self.sleepers.is_empty() && !self.receiver.is_empty() {
@@ -163,10 +163,10 @@ impl Worker {
             is_warm = next.is_some();
             match next {
                 Some(Next::Run(task, start)) => _ = self.run(task, Place::Pool(number), start),
-                Some(Next::Pause) => drop(
-                    self.unhosted
-                        .wait_while(self.state(), |state| state.core.is_hosting()),
-                ),
+                Some(Next::Pause) => {
+                    let is_hosting = |state: &mut State| state.core.is_hosting();
+                    drop(self.unhosted.wait_while(self.state(), is_hosting));
+                }
                 None if self.try_retire(number) => return,
                 None => heap::give_back(),
             }

@@ -232,8 +232,9 @@ impl<'a> Newcomer<'a> {
         });
         // The first slot is this thread, whose heap alone can keep very large blocks warm.
         let first_slot = worker.state().pool.add_thread();
-        worker.add_threads(&mut worker.state(), 0)?;
+        // Pool threads read the link at once, so the session must have its home first.
         worker.session.set_home(worker.clone());
+        worker.add_threads(&mut worker.state(), 0)?;
         worker
             .session
             .uplink

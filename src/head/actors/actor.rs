@@ -304,7 +304,7 @@ impl Actor {
             let why = "a method that had made calls of its own passed its time limit, and does not return";
             return Err(self.unrestorable(why));
         }
-        self.log.skip(position);
+        self.log.skip(position, effects);
         self.counts.restarts += 1;
         self.change_host(effects)
     }

@@ -105,9 +105,9 @@ impl Actor {
         let spec = &entry.spec;
         match (entry.fate, objects.first_failure(&spec.inputs)) {
             (Fate::Skipped, _) => {}
-            (Fate::Open, _) if !is_wanted(id) => self.log.skip(position),
+            (Fate::Open, _) if !is_wanted(id) => self.log.skip(position, effects),
             (Fate::Open, Some(error)) => {
-                self.log.skip(position);
+                self.log.skip(position, effects);
                 effects.push(Effect::Abort(id, Reason::Input(error)));
             }
             (_, Some(error)) => {

@@ -98,8 +98,13 @@ impl Log {
         self.bytes += bytes;
     }
 
-    pub(super) fn skip(&mut self, position: u64) {
-        self.entry_mut(position).fate = Fate::Skipped;
+    /// No replay will need the call, so only its place is kept.
+    pub(super) fn skip(&mut self, position: u64, effects: &mut Effects) {
+        self.bytes += size_of::<Entry>() as u64;
+        let entry = self.entry_mut(position);
+        entry.fate = Fate::Skipped;
+        entry.spec.arguments = Default::default();
+        effects.unpin(std::mem::take(&mut entry.spec.inputs));
     }
 
     pub(super) fn begin(&mut self, position: u64) {

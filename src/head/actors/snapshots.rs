@@ -233,7 +233,7 @@ impl Actor {
         effects: &mut Effects,
     ) {
         if position > self.log.start() {
-            self.log.skip(position - 1);
+            self.log.skip(position - 1, effects);
         }
         let value = calls
             .and_then(|calls| Ok(codec::encode::<u64>(|sink| calls.write(sink))?.to_payload()));

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use self::deadlock::Pacing;
 use super::actors::Actors;
-use super::calls::{Calls, State};
+use super::calls::{Call, Calls, State};
 use super::effect::{Effect, Effects};
 use super::objects::Objects;
 use crate::id::{ActorId, CallId, IdMap, ObjectId};
@@ -47,6 +47,8 @@ struct Waiter {
     /// What it passes on: its own rank, or that of a newer waiter that needs it.
     rank: Rank,
     watches: BTreeMap<Ticket, Watch>,
+    /// What it polls for. Demand passes on to these, but they are part of no deadlock.
+    wanted: Vec<ObjectId>,
 }
 
 struct Watch {
@@ -98,15 +100,7 @@ impl Demand {
         graph: Graph<'_>,
         effects: &mut Effects,
     ) -> Rank {
-        let waiter = self.waiters.entry(call).or_insert_with(|| {
-            self.newest.0 += 1;
-            Waiter {
-                actor,
-                own_rank: self.newest,
-                rank: self.newest,
-                watches: BTreeMap::new(),
-            }
-        });
+        let waiter = self.waiter(call, actor);
         let Wait {
             watch,
             results,
@@ -124,6 +118,41 @@ impl Demand {
             self.pacing.note_new_edges();
         }
         own_rank
+    }
+
+    /// The attempt at `call` needs `results`, but is free to go on without them.
+    pub(super) fn want(
+        &mut self,
+        call: CallId,
+        actor: Option<ActorId>,
+        results: Vec<ObjectId>,
+        graph: Graph<'_>,
+        effects: &mut Effects,
+    ) {
+        let needed = graph.makers(&results).collect();
+        let waiter = self.waiter(call, actor);
+        if waiter.wanted.len() == waiter.wanted.capacity() {
+            waiter
+                .wanted
+                .retain(|&result| graph.objects.maker(result).is_some());
+            waiter.wanted.reserve(waiter.wanted.len());
+        }
+        waiter.wanted.extend(results);
+        let rank = waiter.rank;
+        self.raise(needed, rank, graph, effects);
+    }
+
+    fn waiter(&mut self, call: CallId, actor: Option<ActorId>) -> &mut Waiter {
+        self.waiters.entry(call).or_insert_with(|| {
+            self.newest.0 += 1;
+            Waiter {
+                actor,
+                own_rank: self.newest,
+                rank: self.newest,
+                watches: BTreeMap::new(),
+                wanted: Vec::new(),
+            }
+        })
     }
 
     /// Gives `rank` to `pending`, and to all that they wait for.
@@ -144,10 +173,13 @@ impl Demand {
                 waiter.rank = rank;
                 let watches = waiter.watches.values();
                 pending.extend(watches.flat_map(|watch| graph.makers(&watch.results)));
+                pending.extend(graph.makers(&waiter.wanted));
             }
             if graph.calls.contains(call) && self.rank(call) < rank {
                 self.ranks.insert(call, rank);
-                raised.push(call);
+                if graph.calls.get(call).is_some_and(Call::is_ready_task) {
+                    raised.push(call);
+                }
                 pending.extend(graph.predecessors(call));
             }
         }

@@ -83,13 +83,13 @@ impl Placement {
             };
             let count = self.pools[&pool].workers.len();
             let mut position = 0;
-            let mut unfed = 0;
-            while unfed < count && self.has_ready_tasks(pool) {
+            let mut idle_turns = 0;
+            while idle_turns < count && self.has_ready_tasks(pool) {
                 let worker = self.pools[&pool].workers[position];
-                unfed = if self.feed(worker, pass, effects) {
+                idle_turns = if self.send_quantum(worker, pass, effects) {
                     0
                 } else {
-                    unfed + 1
+                    idle_turns + 1
                 };
                 position = (position + 1) % count;
             }
@@ -102,8 +102,8 @@ impl Placement {
             .any(|job| !self.queues[job].ready.is_empty())
     }
 
-    /// The troubled lanes of the jobs that may start tasks.
-    pub(super) fn troubled_lanes(
+    /// The retry lanes of the jobs that may start tasks.
+    pub(super) fn retry_lanes(
         &self,
         pool: PoolId,
         tables: Tables<'_>,
@@ -111,13 +111,13 @@ impl Placement {
         let queues = self.jobs_of(pool).iter().map(|job| &self.queues[job]);
         queues
             .filter(|queue| !queue.is_congested)
-            .flat_map(move |queue| queue.ready.troubled_lanes(tables))
+            .flat_map(move |queue| queue.ready.retry_lanes(tables))
     }
 
     /// Lets a busy worker run empty, if a last attempt needs that and other work has somewhere to go.
     fn reserve_for_last_attempt(&mut self, pool: PoolId, tables: Tables<'_>) {
         let last_attempt = self
-            .troubled_lanes(pool, tables)
+            .retry_lanes(pool, tables)
             .find(|lane| lane.suspicion == Suspicion::LastAttempt);
         let Some(lane) = last_attempt else { return };
         let takers = self.workers_of(pool).filter(|worker| worker.takes_tasks());
@@ -139,7 +139,7 @@ impl Placement {
     }
 
     /// Gives a worker a quantum of the least served job's tasks. Returns whether anything changed.
-    fn feed(&mut self, id: PeerId, pass: Pass<'_>, effects: &mut Effects) -> bool {
+    fn send_quantum(&mut self, id: PeerId, pass: Pass<'_>, effects: &mut Effects) -> bool {
         let worker = &self.workers[&id];
         if !self.has_room(worker, pass.round) {
             return false;
@@ -192,7 +192,7 @@ impl Placement {
         }
         let queue = self.queues.get_mut(&job).expect("a known job");
         let least = worker.least_rank(self.limits.crowded_waiters);
-        // Nothing is sent past a task that needs a free slot, so one will come.
+        // A task that needs a free slot stops its queue. The worker then runs dry, and has one.
         let can_start = |call: &Call| has_free_slot || !call.needs_free_slot();
         let (task, call) = match queue.ready.take(
             least,

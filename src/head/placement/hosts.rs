@@ -10,7 +10,7 @@ use super::{Placement, PoolId};
 use crate::head::effect::{Effect, Effects};
 use crate::head::objects::Objects;
 use crate::id::{ActorId, JobId, PeerId};
-use crate::protocol::WorkerOrder;
+use crate::protocol::{FromHead, WorkerOrder};
 
 /// The actors that need a worker, oldest first.
 #[derive(Default)]
@@ -69,6 +69,7 @@ impl Placement {
         }
         worker.note_progress(now);
         effects.send(id, WorkerOrder::Unhost);
+        effects.send(id, FromHead::ActorLeft(guest.actor));
     }
 
     /// Gives free workers to actors. An actor that finds none reserves one, unless one `is_coming`.

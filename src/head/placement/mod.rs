@@ -74,7 +74,7 @@ struct Pool {
     jobs: Vec<JobId>,
     unplaced: Unplaced,
     costs: Costs,
-    /// The most service that any job had when it was served. A job that has been idle starts here.
+    /// A job that has been idle resumes with this much service, so it cannot save up credit.
     service_floor: u64,
     setup_deaths: SetupDeaths,
 }

@@ -25,8 +25,8 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    /// Its tasks have been sent before, and came to grief. Such lanes are few, and come first.
-    fn is_troubled(&self) -> bool {
+    /// Its tasks are retries after a crash or a refusal. Such lanes are few, and come first.
+    fn is_retry(&self) -> bool {
         self.suspicion != Suspicion::None || self.refused_by.is_some()
     }
 
@@ -83,7 +83,7 @@ impl ReadyQueue {
             .lanes
             .keys()
             .rev()
-            .take_while(|lane| lane.is_troubled() || lane.demand >= least);
+            .take_while(|lane| lane.is_retry() || lane.demand >= least);
         lanes.any(|lane| lane.demand >= least && suits(lane))
     }
 
@@ -100,7 +100,7 @@ impl ReadyQueue {
             .lanes
             .iter_mut()
             .rev()
-            .take_while(|(lane, _)| lane.is_troubled() || lane.demand >= least);
+            .take_while(|(lane, _)| lane.is_retry() || lane.demand >= least);
         let Some((lane, ids)) = lanes.find(|(lane, _)| lane.demand >= least && suits(lane)) else {
             return Taken::Nothing;
         };
@@ -119,12 +119,12 @@ impl ReadyQueue {
     }
 
     /// The troubled lanes that have a task.
-    pub(super) fn troubled_lanes(&self, tables: Tables<'_>) -> impl Iterator<Item = &Lane> {
+    pub(super) fn retry_lanes(&self, tables: Tables<'_>) -> impl Iterator<Item = &Lane> {
         let troubled = self
             .lanes
             .iter()
             .rev()
-            .take_while(|(lane, _)| lane.is_troubled());
+            .take_while(|(lane, _)| lane.is_retry());
         troubled
             .filter(move |(lane, ids)| ids.iter().any(|&id| lane.current(id, tables).is_some()))
             .map(|(lane, _)| lane)

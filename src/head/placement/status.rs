@@ -39,7 +39,7 @@ impl Placement {
             census.unplaced_actors += pool.unplaced.len();
             census.has_failed_setup |= census.unfit > 0 || self.crash_loop(id).is_some();
             census.has_suspects |= self
-                .troubled_lanes(id, tables)
+                .retry_lanes(id, tables)
                 .any(|lane| lane.suspicion != Suspicion::None);
             census.wants_spare |= census.has_suspects && has_waiters && !census.has_failed_setup;
         }

@@ -145,11 +145,13 @@ impl Placement {
         };
         let unfit_since = &mut self.pool_mut(pool).setup_deaths.unfit_since;
         let Some(cause) = cause else {
-            return *unfit_since = None;
+            *unfit_since = None;
+            return;
         };
         let due = *unfit_since.get_or_insert(now) + patience;
         if now < due {
-            return effects.wake_at(due);
+            effects.wake_at(due);
+            return;
         }
         for job in self.jobs_of(pool).to_vec() {
             for call in self.queue_mut(job).ready.take_all(|_| true, tables) {

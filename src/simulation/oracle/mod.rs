@@ -102,13 +102,13 @@ struct WorkerRecord {
     actor: Option<ActorId>,
     /// The actor's unanswered calls.
     mailbox: VecDeque<CallId>,
-    tasks: BTreeMap<CallId, Seat>,
+    tasks: BTreeMap<CallId, TaskState>,
     waiters: BTreeMap<CallId, Waiter>,
     waiters_ever: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Seat {
+enum TaskState {
     Active,
     Waiting,
     Blocked,
@@ -426,15 +426,16 @@ impl<'a> Oracle<'a> {
                 tally.note(Event::CallWaited);
                 self.worker(from).begin_wait(*call, wait);
             }
+            WorkerReport::Wanted(..) => tally.note(Event::ResultPolled),
             WorkerReport::Unwatched(call, watch) => {
                 if let Some(waiter) = self.worker(from).waiters.get_mut(call) {
                     waiter.watches.remove(watch);
                 }
             }
-            WorkerReport::Resumed(task) => self.worker(from).reseat(*task, Seat::Active),
+            WorkerReport::Resumed(task) => self.worker(from).set_state(*task, TaskState::Active),
             WorkerReport::Blocked(task) => {
                 tally.note(Event::SlotLent);
-                self.worker(from).reseat(*task, Seat::Blocked);
+                self.worker(from).set_state(*task, TaskState::Blocked);
             }
             WorkerReport::Overdue(call) => {
                 self.record(*call).causes.push(ErrorKind::TimedOut);
@@ -560,7 +561,7 @@ impl<'a> Oracle<'a> {
         let worker = &self.workers[&to];
         let retries = record.call.options.retries;
         let charged = record.losses - record.excuses;
-        let company = worker.count(Seat::Active);
+        let company = worker.count(TaskState::Active);
         assert!(
             retries > 0 && charged == 0 || company < worker.slots,
             "{task:?} was sent ahead"
@@ -570,7 +571,7 @@ impl<'a> Oracle<'a> {
             "the last attempt at {task:?} has company"
         );
         tally.add(Event::TaskRetried, (record.losses > 0).into());
-        self.worker(to).tasks.insert(task, Seat::Active);
+        self.worker(to).tasks.insert(task, TaskState::Active);
     }
 
     /// The head has given up on `peer`, which had `held`.
@@ -596,11 +597,11 @@ impl<'a> Oracle<'a> {
         let has_suspect = worker
             .tasks
             .iter()
-            .any(|(task, &seat)| seat != Seat::Waiting && self.open.contains(task));
+            .any(|(task, &state)| state != TaskState::Waiting && self.open.contains(task));
         let most_excuses = u32::from(self.plan.head.limits.excused_deaths);
-        for (&task, &seat) in &worker.tasks {
+        for (&task, &state) in &worker.tasks {
             let record = self.record(task);
-            let was_waiting = seat == Seat::Waiting;
+            let was_waiting = state == TaskState::Waiting;
             let has_retries = record.call.options.retries > 0;
             let must_be_excused =
                 worker.has_overrun || was_waiting && has_suspect && record.losses < most_excuses;
@@ -657,19 +658,19 @@ impl<'a> Oracle<'a> {
 }
 
 impl WorkerRecord {
-    fn count(&self, seat: Seat) -> usize {
-        self.tasks.values().filter(|&&other| other == seat).count()
+    fn count(&self, state: TaskState) -> usize {
+        self.tasks.values().filter(|&&other| other == state).count()
     }
 
-    fn reseat(&mut self, task: CallId, seat: Seat) {
-        self.tasks.entry(task).and_modify(|old| *old = seat);
+    fn set_state(&mut self, task: CallId, state: TaskState) {
+        self.tasks.entry(task).and_modify(|old| *old = state);
     }
 
     fn begin_wait(&mut self, call: CallId, wait: &crate::protocol::Wait) {
         if !self.tasks.contains_key(&call) && self.mailbox.front() != Some(&call) {
             return;
         }
-        self.reseat(call, Seat::Waiting);
+        self.set_state(call, TaskState::Waiting);
         self.waiters_ever += 1;
         let waiter = self.waiters.entry(call).or_insert(Waiter {
             number: self.waiters_ever,

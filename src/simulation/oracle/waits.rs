@@ -1,6 +1,6 @@
 //! Who waits for what, worked out plainly and afresh each time.
 
-use super::{CallRecord, Oracle, Seat, Waiter, WorkerRecord};
+use super::{CallRecord, Oracle, TaskState, Waiter, WorkerRecord};
 use crate::error::ErrorKind;
 use crate::head::Head;
 use crate::id::{CallId, ObjectId};
@@ -184,22 +184,22 @@ impl Oracle<'_> {
         head: &Head,
         tally: &mut Tally,
     ) -> bool {
-        let is_exclusive = |(other, seat): (&CallId, &Seat)| {
-            *seat == Seat::Active && self.may_be_last_attempt(&self.calls[other])
+        let is_exclusive = |(other, state): (&CallId, &TaskState)| {
+            *state == TaskState::Active && self.may_be_last_attempt(&self.calls[other])
         };
-        let taken = worker.count(Seat::Active) + worker.count(Seat::Blocked);
+        let taken = worker.count(TaskState::Active) + worker.count(TaskState::Blocked);
         if worker.has_stuck_thread || taken >= worker.slots || worker.tasks.iter().any(is_exclusive)
         {
             return false;
         }
-        if worker.count(Seat::Waiting) < self.plan.head.limits.crowded_waiters {
+        if worker.count(TaskState::Waiting) < self.plan.head.limits.crowded_waiters {
             return true;
         }
         tally.note(Event::WorkerCrowded);
         let waiting = worker
             .waiters
             .iter()
-            .filter(|(call, _)| worker.tasks.get(call) == Some(&Seat::Waiting));
+            .filter(|(call, _)| worker.tasks.get(call) == Some(&TaskState::Waiting));
         let (&newest, _) = waiting
             .max_by_key(|(_, waiter)| waiter.number)
             .expect("it is crowded");

@@ -23,7 +23,7 @@ pub(crate) enum Next {
     End,
 }
 
-enum Letter {
+enum Entry {
     Step(Step),
     /// A call that must be answered in its turn, without being run.
     Abandoned(CallId),
@@ -33,12 +33,12 @@ enum Letter {
 pub(super) struct Mailbox {
     latest: StayId,
     /// `None` unless the latest stay lasts.
-    letters: Option<VecDeque<Letter>>,
+    entries: Option<VecDeque<Entry>>,
 }
 
 impl Mailbox {
     pub(super) fn is_open(&self) -> bool {
-        self.letters.is_some()
+        self.entries.is_some()
     }
 
     pub(super) fn is_open_for(&self, stay: StayId) -> bool {
@@ -48,14 +48,14 @@ impl Mailbox {
     pub(super) fn has_step(&self, stay: StayId) -> bool {
         !self.is_open_for(stay)
             || self
-                .letters
+                .entries
                 .as_ref()
-                .is_some_and(|letters| !letters.is_empty())
+                .is_some_and(|entries| !entries.is_empty())
     }
 
     pub(super) fn open(&mut self) -> StayId {
         assert!(
-            self.letters.replace(VecDeque::new()).is_none(),
+            self.entries.replace(VecDeque::new()).is_none(),
             "a worker hosts one actor"
         );
         self.latest.0 += 1;
@@ -63,36 +63,36 @@ impl Mailbox {
     }
 
     pub(super) fn close(&mut self) {
-        self.letters = None;
+        self.entries = None;
     }
 
     /// The head may send more before it hears that the stay is over. That is dropped.
     #[inline]
     pub(super) fn push(&mut self, step: Step) {
-        if let Some(letters) = &mut self.letters {
-            letters.push_back(Letter::Step(step));
+        if let Some(entries) = &mut self.entries {
+            entries.push_back(Entry::Step(step));
         }
     }
 
     pub(super) fn skip(&mut self, calls: &FxHashSet<CallId>) {
-        for letter in self.letters.iter_mut().flatten() {
-            if let Letter::Step(Step::Call(run)) = letter
+        for entry in self.entries.iter_mut().flatten() {
+            if let Entry::Step(Step::Call(run)) = entry
                 && calls.contains(&run.id)
             {
-                *letter = Letter::Abandoned(run.id);
+                *entry = Entry::Abandoned(run.id);
             }
         }
     }
 
     #[inline]
     pub(super) fn pop(&mut self, stay: StayId, instructions: &mut Instructions) -> Option<Next> {
-        let Some(letters) = self.letters.as_mut().filter(|_| stay == self.latest) else {
+        let Some(entries) = self.entries.as_mut().filter(|_| stay == self.latest) else {
             return Some(Next::End);
         };
         loop {
-            match letters.pop_front()? {
-                Letter::Step(step) => return Some(Next::Step(step)),
-                Letter::Abandoned(call) => instructions.not_run(call, NotRun::Abandoned),
+            match entries.pop_front()? {
+                Entry::Step(step) => return Some(Next::Step(step)),
+                Entry::Abandoned(call) => instructions.not_run(call, NotRun::Abandoned),
             }
         }
     }

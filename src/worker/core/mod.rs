@@ -18,7 +18,7 @@ pub(crate) use self::mailbox::{Next, StayId, Step};
 use self::queue::Queue;
 pub(crate) use self::queue::Task;
 pub(crate) use self::slots::Activity;
-use self::slots::{Seat, Slots};
+use self::slots::{CallState, Slots};
 use crate::error::{Error, Result};
 use crate::id::{CallId, ObjectId, SnapshotId};
 use crate::protocol::{
@@ -265,7 +265,7 @@ impl<F> Core<F> {
             return None;
         }
         let task = self.queue.pop()?;
-        self.slots.start(&task.run, Seat::Slot, now);
+        self.slots.start(&task.run, CallState::InSlot, now);
         Some(task)
     }
 
@@ -284,7 +284,7 @@ impl<F> Core<F> {
         self.weed_out_abandoned();
         let next = self.mailbox.pop(stay, &mut self.instructions)?;
         if let Next::Step(Step::Call(run)) = &next {
-            self.slots.start(run, Seat::Actor(stay), now);
+            self.slots.start(run, CallState::OnActor(stay), now);
         }
         Some(next)
     }
@@ -311,6 +311,11 @@ impl<F> Core<F> {
             self.give_back_all();
         }
         Ok(())
+    }
+
+    /// `call` needs `results`, but does not wait for them.
+    pub(crate) fn want(&mut self, call: CallId, results: Vec<ObjectId>) {
+        self.slots.want(call, results, &mut self.instructions);
     }
 
     pub(crate) fn end_wait(&mut self, call: CallId, end: WaitEnd, now: Duration) {
@@ -349,9 +354,9 @@ impl<F> Core<F> {
         observe: impl FnMut(CallId) -> Activity,
     ) -> Option<Duration> {
         self.weed_out_abandoned();
-        for seat in self.slots.ring_alarms(now, &mut self.instructions) {
+        for state in self.slots.enforce_deadlines(now, &mut self.instructions) {
             // The actor's state is with the stuck thread. The head will restore it elsewhere.
-            if matches!(seat, Seat::Actor(stay) if self.mailbox.is_open_for(stay)) {
+            if matches!(state, CallState::OnActor(stay) if self.mailbox.is_open_for(stay)) {
                 self.mailbox.close();
             }
         }

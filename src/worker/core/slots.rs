@@ -8,29 +8,32 @@
 //! - A task that is blocked, perhaps on the waiter's lock, lends its slot.
 //! - A task that polls `is_cancelled` takes turns with the waiter.
 //! - A waiter that has left a wait early, perhaps to cancel the very task in the slot, runs in the
-//!   worker's one spare slot.
+//!   worker's one spare slot. After a long stall so does any waiter, because the task in the slot may
+//!   be polling for its lock.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Instruction, Instructions, Limits, StayId};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::CallId;
+use crate::id::{CallId, ObjectId};
 use crate::protocol::{Abandonment, Run, RunKind, Wait, WaitEnd, WorkerReport};
 
-/// How often stalled slots are looked at, in each [`Limits::stall`].
-const LOOKS_PER_STALL: u32 = 4;
+/// How often the running tasks are sampled, in each [`Limits::stall`].
+const SAMPLES_PER_STALL: u32 = 4;
 /// A task that is blocked on a pipe or a socket is most likely just slow, so it gets this many times
 /// as long as one that is blocked on a lock.
 const IO_PATIENCE: u32 = 20;
+/// A call that polls for a week must not remember every result. Forgetting costs a repeated report.
+const MAX_REMEMBERED_WANTS: usize = 1 << 16;
 
 pub(super) struct Slots {
     count: usize,
     limits: Limits,
     calls: FxHashMap<CallId, Started>,
-    /// How many calls have each kind of seat.
+    /// How many calls are in each state.
     in_slot: usize,
     waiting: usize,
     lent: usize,
@@ -39,29 +42,31 @@ pub(super) struct Slots {
     resuming: VecDeque<CallId>,
     /// When a slot last changed hands.
     changed_at: Duration,
-    looked_at: Duration,
+    sampled_at: Duration,
 }
 
 struct Started {
-    seat: Seat,
+    state: CallState,
     /// How many of its threads are waiting.
     waits: u32,
     is_cancelled: bool,
-    alarm: Option<(Duration, Alarm)>,
-    /// At how many looks in a row it was blocked.
-    blocked_looks: u32,
+    deadline: Option<(Duration, OnDeadline)>,
+    /// How many samples in a row have found it blocked.
+    blocked_samples: u32,
+    /// The results that the head knows it to poll for.
+    wanted: FxHashSet<ObjectId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Seat {
-    Slot,
+pub(super) enum CallState {
+    InSlot,
     Waiting,
     Resuming(WaitEnd),
     /// It is blocked, and nothing will say when it goes on.
     Lent,
-    Spare,
+    InSpareSlot,
     /// A method needs no slot.
-    Actor(StayId),
+    OnActor(StayId),
 }
 
 /// What a task's thread has been doing.
@@ -74,22 +79,22 @@ pub(crate) enum Activity {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Alarm {
+enum OnDeadline {
     Overdue,
     Evict,
 }
 
 impl Started {
     fn evict_at(&mut self, time: Duration) {
-        if !matches!(self.alarm, Some((_, Alarm::Evict))) {
-            self.alarm = Some((time, Alarm::Evict));
+        if !matches!(self.deadline, Some((_, OnDeadline::Evict))) {
+            self.deadline = Some((time, OnDeadline::Evict));
         }
     }
 
     /// A task that is kept from a slot cannot return, so it is not evicted for that.
-    fn alarm_time(&self) -> Option<Duration> {
-        match (self.alarm?, self.seat) {
-            ((_, Alarm::Evict), Seat::Resuming(_)) => None,
+    fn next_deadline(&self) -> Option<Duration> {
+        match (self.deadline?, self.state) {
+            ((_, OnDeadline::Evict), CallState::Resuming(_)) => None,
             ((time, _), _) => Some(time),
         }
     }
@@ -107,7 +112,7 @@ impl Slots {
             is_spare_taken: false,
             resuming: VecDeque::new(),
             changed_at: Duration::ZERO,
-            looked_at: Duration::ZERO,
+            sampled_at: Duration::ZERO,
         }
     }
 
@@ -133,47 +138,48 @@ impl Slots {
     pub(super) fn has_slot(&self, id: CallId) -> bool {
         self.calls
             .get(&id)
-            .is_some_and(|call| call.seat == Seat::Slot)
+            .is_some_and(|call| call.state == CallState::InSlot)
     }
 
     pub(super) fn is_resuming(&self, id: CallId) -> bool {
         self.calls
             .get(&id)
-            .is_some_and(|call| matches!(call.seat, Seat::Resuming(_)))
+            .is_some_and(|call| matches!(call.state, CallState::Resuming(_)))
     }
 
     #[inline]
-    pub(super) fn start(&mut self, run: &Run, seat: Seat, now: Duration) {
+    pub(super) fn start(&mut self, run: &Run, state: CallState, now: Duration) {
         let limit = run
             .options
             .timeout()
             .filter(|_| run.kind != RunKind::Replay);
-        let alarm = limit.map(|limit| (now.saturating_add(limit), Alarm::Overdue));
+        let deadline = limit.map(|limit| (now.saturating_add(limit), OnDeadline::Overdue));
         self.calls.insert(
             run.id,
             Started {
-                seat,
+                state,
                 waits: 0,
                 is_cancelled: false,
-                alarm,
-                blocked_looks: 0,
+                deadline,
+                blocked_samples: 0,
+                wanted: FxHashSet::default(),
             },
         );
-        self.take_seat(run.id, seat, now);
+        self.enter(run.id, state, now);
     }
 
-    /// Returns the seat that the call had, unless it had been evicted.
+    /// Returns the state that the call was in, unless it had been evicted.
     #[inline]
     pub(super) fn end(
         &mut self,
         id: CallId,
         now: Duration,
         instructions: &mut Instructions,
-    ) -> Option<Seat> {
-        let seat = self.calls.remove(&id)?.seat;
-        self.leave_seat(id, seat, instructions);
+    ) -> Option<CallState> {
+        let state = self.calls.remove(&id)?.state;
+        self.leave(id, state, instructions);
         self.grant(now, instructions);
-        Some(seat)
+        Some(state)
     }
 
     /// Returns whether the task has given up a slot.
@@ -186,10 +192,16 @@ impl Slots {
     ) -> Result<bool> {
         let is_full = self.waiters() >= self.limits.waiters;
         let Some(call) = self.calls.get_mut(&id) else {
+            self.want(id, wait.results, instructions);
             return Ok(false);
         };
-        let seat = call.seat;
-        if is_full && matches!(seat, Seat::Slot | Seat::Lent | Seat::Spare) {
+        let state = call.state;
+        if is_full
+            && matches!(
+                state,
+                CallState::InSlot | CallState::Lent | CallState::InSpareSlot
+            )
+        {
             let most = self.limits.waiters;
             let text =
                 format!("this task cannot wait: {most} already do on its worker; nest less deeply");
@@ -197,11 +209,38 @@ impl Slots {
         }
         call.waits += 1;
         instructions.report(WorkerReport::Waiting(id, wait));
-        if !matches!(seat, Seat::Waiting | Seat::Actor(_)) {
-            self.reseat(id, Seat::Waiting, now, instructions);
+        if !matches!(state, CallState::Waiting | CallState::OnActor(_)) {
+            self.set_state(id, CallState::Waiting, now, instructions);
             self.grant(now, instructions);
         }
-        Ok(seat == Seat::Slot)
+        Ok(state == CallState::InSlot)
+    }
+
+    /// Tells the head, once, that `id` needs `results`. An actor may keep the client of a call that
+    /// has ended, so what such a call needs, the running method needs.
+    pub(super) fn want(
+        &mut self,
+        id: CallId,
+        mut results: Vec<ObjectId>,
+        instructions: &mut Instructions,
+    ) {
+        let is_method = |call: &Started| matches!(call.state, CallState::OnActor(_));
+        let caller = if self.calls.contains_key(&id) {
+            self.calls.get_mut(&id).map(|call| (id, call))
+        } else {
+            self.calls
+                .iter_mut()
+                .find(|(_, call)| is_method(call))
+                .map(|(&id, call)| (id, call))
+        };
+        let Some((id, call)) = caller else { return };
+        if call.wanted.len() >= MAX_REMEMBERED_WANTS {
+            call.wanted.clear();
+        }
+        results.retain(|&result| call.wanted.insert(result));
+        if !results.is_empty() {
+            instructions.report(WorkerReport::Wanted(id, results));
+        }
     }
 
     pub(super) fn end_wait(
@@ -215,8 +254,8 @@ impl Slots {
             return;
         };
         call.waits -= 1;
-        if call.waits == 0 && call.seat == Seat::Waiting {
-            self.reseat(id, Seat::Resuming(end), now, instructions);
+        if call.waits == 0 && call.state == CallState::Waiting {
+            self.set_state(id, CallState::Resuming(end), now, instructions);
             self.grant(now, instructions);
         }
     }
@@ -227,16 +266,22 @@ impl Slots {
         while let Some(&id) = self.resuming.front()
             && self.free() > 0
         {
-            self.resume(id, Seat::Slot, now, instructions);
+            self.resume(id, CallState::InSlot, now, instructions);
         }
     }
 
-    fn resume(&mut self, id: CallId, seat: Seat, now: Duration, instructions: &mut Instructions) {
+    fn resume(
+        &mut self,
+        id: CallId,
+        state: CallState,
+        now: Duration,
+        instructions: &mut Instructions,
+    ) {
         // The head must know this before the task can crash, or it would blame another.
         instructions.report(WorkerReport::Resumed(id));
-        self.reseat(id, seat, now, instructions);
+        self.set_state(id, state, now, instructions);
         if let Some(Started {
-            alarm: Some((time, Alarm::Evict)),
+            deadline: Some((time, OnDeadline::Evict)),
             ..
         }) = self.calls.get_mut(&id)
         {
@@ -244,41 +289,47 @@ impl Slots {
         }
     }
 
-    fn reseat(&mut self, id: CallId, seat: Seat, now: Duration, instructions: &mut Instructions) {
+    fn set_state(
+        &mut self,
+        id: CallId,
+        state: CallState,
+        now: Duration,
+        instructions: &mut Instructions,
+    ) {
         let call = self.calls.get_mut(&id).expect("a started call");
-        call.blocked_looks = 0;
-        let before = std::mem::replace(&mut call.seat, seat);
-        self.leave_seat(id, before, instructions);
-        self.take_seat(id, seat, now);
+        call.blocked_samples = 0;
+        let before = std::mem::replace(&mut call.state, state);
+        self.leave(id, before, instructions);
+        self.enter(id, state, now);
     }
 
     #[inline]
-    fn take_seat(&mut self, id: CallId, seat: Seat, now: Duration) {
-        match seat {
-            Seat::Slot => {
+    fn enter(&mut self, id: CallId, state: CallState, now: Duration) {
+        match state {
+            CallState::InSlot => {
                 self.in_slot += 1;
                 self.changed_at = now;
             }
-            Seat::Waiting => self.waiting += 1,
-            Seat::Resuming(_) => self.resuming.push_back(id),
-            Seat::Lent => self.lent += 1,
-            Seat::Spare => self.is_spare_taken = true,
-            Seat::Actor(_) => {}
+            CallState::Waiting => self.waiting += 1,
+            CallState::Resuming(_) => self.resuming.push_back(id),
+            CallState::Lent => self.lent += 1,
+            CallState::InSpareSlot => self.is_spare_taken = true,
+            CallState::OnActor(_) => {}
         }
     }
 
     #[inline]
-    fn leave_seat(&mut self, id: CallId, seat: Seat, instructions: &mut Instructions) {
-        match seat {
-            Seat::Slot => self.in_slot -= 1,
-            Seat::Waiting => self.waiting -= 1,
-            Seat::Resuming(_) => {
+    fn leave(&mut self, id: CallId, state: CallState, instructions: &mut Instructions) {
+        match state {
+            CallState::InSlot => self.in_slot -= 1,
+            CallState::Waiting => self.waiting -= 1,
+            CallState::Resuming(_) => {
                 self.resuming.retain(|&other| other != id);
                 instructions.push(Instruction::Resume(id));
             }
-            Seat::Lent => self.lent -= 1,
-            Seat::Spare => self.is_spare_taken = false,
-            Seat::Actor(_) => {}
+            CallState::Lent => self.lent -= 1,
+            CallState::InSpareSlot => self.is_spare_taken = false,
+            CallState::OnActor(_) => {}
         }
     }
 
@@ -293,62 +344,70 @@ impl Slots {
         now: impl FnOnce() -> Duration,
         instructions: &mut Instructions,
     ) {
-        let can_yield = |call: &Started| call.seat == Seat::Slot && !call.is_cancelled;
+        let can_yield = |call: &Started| call.state == CallState::InSlot && !call.is_cancelled;
         if self.resuming.is_empty() || !self.calls.get(&id).is_some_and(can_yield) {
             return;
         }
         let now = now();
         if self.has_stalled(now) {
-            self.reseat(id, Seat::Resuming(WaitEnd::Complete), now, instructions);
+            self.set_state(
+                id,
+                CallState::Resuming(WaitEnd::Complete),
+                now,
+                instructions,
+            );
             self.grant(now, instructions);
         }
     }
 
-    fn next_look(&self) -> Option<Duration> {
-        (self.waiters() > 0).then(|| self.looked_at + self.limits.stall / LOOKS_PER_STALL)
+    fn next_sample(&self) -> Option<Duration> {
+        (self.waiters() > 0).then(|| self.sampled_at + self.limits.stall / SAMPLES_PER_STALL)
     }
 
-    /// Looks at the slots, if that is due. Returns whether one was lent.
+    /// Samples the running tasks, if that is due. Returns whether a slot was lent.
     pub(super) fn relieve_stall(
         &mut self,
         now: Duration,
         mut observe: impl FnMut(CallId) -> Activity,
         instructions: &mut Instructions,
     ) -> bool {
-        if self.next_look().is_none_or(|due| now < due) {
+        if self.next_sample().is_none_or(|due| now < due) {
             return false;
         }
-        self.looked_at = now;
+        self.sampled_at = now;
         // Even if a slot is free, for the head may be keeping the worker until no task is active.
         let mut blocked = None;
         for (&id, call) in self
             .calls
             .iter_mut()
-            .filter(|(_, call)| matches!(call.seat, Seat::Slot | Seat::Spare))
+            .filter(|(_, call)| matches!(call.state, CallState::InSlot | CallState::InSpareSlot))
         {
             let activity = observe(id);
-            call.blocked_looks = if activity == Activity::Working {
+            call.blocked_samples = if activity == Activity::Working {
                 0
             } else {
-                call.blocked_looks + 1
+                call.blocked_samples + 1
             };
             let patience = if activity == Activity::BlockedOnIo {
                 IO_PATIENCE
             } else {
                 1
             };
-            if call.blocked_looks >= LOOKS_PER_STALL * patience {
+            if call.blocked_samples >= SAMPLES_PER_STALL * patience {
                 blocked = blocked.max(Some(id));
             }
         }
         if let Some(id) = blocked {
             instructions.report(WorkerReport::Blocked(id));
-            self.reseat(id, Seat::Lent, now, instructions);
+            self.set_state(id, CallState::Lent, now, instructions);
             self.grant(now, instructions);
         } else if self.has_stalled(now) && !self.is_spare_taken {
-            let left_early = |id: &&CallId| self.calls[id].seat == Seat::Resuming(WaitEnd::Early);
-            if let Some(&id) = self.resuming.iter().find(left_early) {
-                self.resume(id, Seat::Spare, now, instructions);
+            let has_stalled_long = now >= self.changed_at + self.limits.stall * IO_PATIENCE;
+            let may_go_on = |id: &&CallId| {
+                has_stalled_long || self.calls[id].state == CallState::Resuming(WaitEnd::Early)
+            };
+            if let Some(&id) = self.resuming.iter().find(may_go_on) {
+                self.resume(id, CallState::InSpareSlot, now, instructions);
             }
         }
         blocked.is_some()
@@ -360,7 +419,7 @@ impl Slots {
             return false;
         };
         // A method's effect on the state must not depend on who wants its result.
-        if !matches!(call.seat, Seat::Actor(_)) {
+        if !matches!(call.state, CallState::OnActor(_)) {
             call.is_cancelled = true;
             if how == Abandonment::Evict {
                 call.evict_at(now + self.limits.eviction_grace);
@@ -373,19 +432,19 @@ impl Slots {
         for call in self
             .calls
             .values_mut()
-            .filter(|call| matches!(call.seat, Seat::Actor(_)))
+            .filter(|call| matches!(call.state, CallState::OnActor(_)))
         {
             call.evict_at(now + self.limits.eviction_grace);
         }
     }
 
-    /// Reports the calls that are overdue, and gives up on those that are stuck. Returns their seats.
-    pub(super) fn ring_alarms(
+    /// Reports the calls that are overdue, and gives up on those that are stuck. Returns their states.
+    pub(super) fn enforce_deadlines(
         &mut self,
         now: Duration,
         instructions: &mut Instructions,
-    ) -> Vec<Seat> {
-        let is_due = |call: &Started| call.alarm_time().is_some_and(|time| time <= now);
+    ) -> Vec<CallState> {
+        let is_due = |call: &Started| call.next_deadline().is_some_and(|time| time <= now);
         let mut due: Vec<_> = self
             .calls
             .iter()
@@ -396,8 +455,8 @@ impl Slots {
         let mut evicted = Vec::new();
         for id in due {
             let call = self.calls.get_mut(&id).expect("just listed");
-            if let Some((_, Alarm::Overdue)) = call.alarm {
-                call.is_cancelled |= !matches!(call.seat, Seat::Actor(_));
+            if let Some((_, OnDeadline::Overdue)) = call.deadline {
+                call.is_cancelled |= !matches!(call.state, CallState::OnActor(_));
                 call.evict_at(now + self.limits.eviction_grace);
                 instructions.report(WorkerReport::Overdue(id));
             } else {
@@ -411,8 +470,8 @@ impl Slots {
     pub(super) fn next_due(&self) -> Option<Duration> {
         self.calls
             .values()
-            .filter_map(Started::alarm_time)
-            .chain(self.next_look())
+            .filter_map(Started::next_deadline)
+            .chain(self.next_sample())
             .min()
     }
 }
