@@ -1006,7 +1006,10 @@ fn open_then_wait(first: Gate, second: Gate) {
 
 #[test]
 fn a_waiting_method_is_woken_when_its_actor_ends() {
-    let (rt, scratch) = (local(1), Scratch::new());
+    // Local mode would dismiss the actor's worker, perhaps before the state is dropped.
+    let (cluster, scratch) = (Cluster::start(), Scratch::new());
+    let _workers = [cluster.worker(), cluster.worker()];
+    let rt = cluster.driver();
     let [dropped, started, never] = ["dropped", "started", "never"].map(|name| scratch.gate(name));
     let actor = MournedHandle::new(&rt, &dropped);
     let call = actor.await_task(&rt, &started, &never);
