@@ -63,7 +63,9 @@ pub mod __private {
     pub use crate::client::Handle;
     pub use crate::config::time as parse_time;
     pub use crate::id::ActorId;
-    pub use crate::registry::{FUNCTIONS, Failure, Function, Parts, SETUPS, Setup, Type};
+    pub use crate::registry::{
+        DISTA_FUNCTIONS, DISTA_SETUPS, Failure, Function, Parts, Setup, Type,
+    };
     pub use crate::util::{Printable, counted};
 
     pub mod traits {

@@ -93,7 +93,8 @@ pub struct Decision {
 /// Applies `policy` to `demand`.
 ///
 /// `now` is in seconds, on any clock that is past 0. `pending` counts the workers that were started
-/// and have not yet joined. `short_since` comes from the last decision, and is 0 at first.
+/// and have not yet joined. `short_since` comes from the last decision, and is 0 at first. If the
+/// clock has stepped back to before it, the shortage counts from `now`.
 #[must_use]
 pub fn decide(
     demand: &Demand,
@@ -110,7 +111,9 @@ pub fn decide(
     let is_urgent = have == 0 || have < policy.min_workers;
     let is_short =
         want > have && (is_urgent || demand.tasks_ready > 0 || demand.actors_waiting > 0);
-    let short_since = if short_since == 0.0 { now } else { short_since };
+    // A shortage that seems to begin in the future means that the clock has stepped back.
+    let is_new = short_since == 0.0 || short_since > now;
+    let short_since = if is_new { now } else { short_since };
     let mut decision = Decision {
         want,
         ..Decision::default()

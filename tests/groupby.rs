@@ -1,20 +1,25 @@
-//! `examples/groupby.rs`, as a program, on Parquet files of every usual kind.
+//! `examples/groupby.rs`, as a program, on Parquet files of every usual kind, and some odd ones.
 
 #![cfg(feature = "arrow")]
 
 mod common;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, LazyLock};
 
-use arrow_array::{Array, ArrayRef, Int64Array, RecordBatch, StringArray, UInt64Array};
+use arrow_array::{Array, ArrayRef, BinaryArray, Float64Array, Int64Array, ListArray};
+use arrow_array::{FixedSizeListArray, RecordBatch, StringArray, UInt64Array, types::Int32Type};
 use arrow_schema::{DataType, DataType::*, TimeUnit};
 use common::{Process, Scratch};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
+use parquet::data_type::{Int64Type, Int96Type};
 use parquet::file::properties::WriterProperties;
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::parser::parse_message_type;
 
 /// Only cargo knows where it keeps an example, so it is asked.
 static EXAMPLE: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -61,17 +66,22 @@ impl Table {
     }
 
     fn compressed(keys: ArrayRef, values: ArrayRef, compression: Compression) -> Self {
-        let scratch = Scratch::new();
-        let path = scratch.path().join("table.parquet");
         let batch = RecordBatch::try_from_iter([("v", values), ("k", keys)]).unwrap();
         let properties = WriterProperties::builder()
             .set_compression(compression)
             .set_max_row_group_row_count(Some(2))
             .build();
-        let file = File::create(&path).unwrap();
-        let mut writer = ArrowWriter::try_new(file, batch.schema(), Some(properties)).unwrap();
-        writer.write(&batch).unwrap();
-        writer.close().unwrap();
+        Self::write(|file| {
+            let mut writer = ArrowWriter::try_new(file, batch.schema(), Some(properties)).unwrap();
+            writer.write(&batch).unwrap();
+            writer.close().unwrap();
+        })
+    }
+
+    fn write(fill: impl FnOnce(File)) -> Self {
+        let scratch = Scratch::new();
+        let path = scratch.path().join("table.parquet");
+        fill(File::create(&path).unwrap());
         Self {
             path,
             _scratch: scratch,
@@ -192,15 +202,111 @@ fn sums_are_exact_beyond_64_bits_and_an_error_beyond_76_digits() {
 }
 
 #[test]
-fn snappy_zstd_and_gzip_are_read() {
-    let (zstd, gzip) = (
-        Compression::ZSTD(<_>::default()),
+fn every_compression_that_arrow_can_write_is_read() {
+    for compression in [
+        Compression::SNAPPY,
         Compression::GZIP(<_>::default()),
-    );
-    for compression in [Compression::SNAPPY, zstd, gzip] {
+        Compression::BROTLI(<_>::default()),
+        Compression::LZ4,
+        Compression::LZ4_RAW,
+        Compression::ZSTD(<_>::default()),
+    ] {
         let table = Table::compressed(column("a b a", &Utf8), column("1 2 3", &Int64), compression);
         assert_eq!(table.totals(), "a,2,4\nb,1,2\n", "{compression}");
     }
+}
+
+#[test]
+fn all_zeros_are_one_key_and_so_are_all_nans() {
+    let other_nan = f64::from_bits(f64::NAN.to_bits() | 1 << 50);
+    let keys = Float64Array::from(vec![-0.0, -f64::NAN, 0.0, f64::NAN, other_nan, 0.1]);
+    for kind in [Float32, Float64] {
+        let keys = arrow_cast::cast(&keys, &kind).unwrap();
+        let totals = Table::new(keys, column("1 2 4 8 16 32", &Int8)).totals();
+        assert_eq!(totals, "0.0,2,5\n0.1,1,32\nNaN,3,26\n", "{kind}");
+    }
+}
+
+#[test]
+fn row_groups_may_have_more_keys_together_than_their_dictionaries_can_index() {
+    let table = Table::write(|file| {
+        let batches = ["a", "b", "c"].map(|letter| {
+            let keys = Vec::from_fn(100, |n| format!("{letter}{n:02}")).join(" ");
+            let keys = column(&keys, &Dictionary(Int8.into(), Utf8.into()));
+            let ones = Arc::new(Int64Array::from_value(1, 100));
+            RecordBatch::try_from_iter([("k", keys), ("v", ones)]).unwrap()
+        });
+        let mut writer = ArrowWriter::try_new(file, batches[0].schema(), None).unwrap();
+        for batch in &batches {
+            writer.write(batch).unwrap();
+            writer.flush().unwrap();
+        }
+        writer.close().unwrap();
+    });
+    let lines = ["a", "b", "c"].map(|it| Vec::from_fn(100, |n| format!("{it}{n:02},1,1\n")));
+    assert_eq!(table.totals(), lines.concat().concat());
+}
+
+#[test]
+fn int96_times_reach_the_year_9999_and_other_times_keep_their_nanoseconds() {
+    let table = Table::write(|file| {
+        let schema = "message table { required int96 k; required int64 v; }";
+        let schema = Arc::new(parse_message_type(schema).unwrap());
+        let mut writer = SerializedFileWriter::new(file, schema, <_>::default()).unwrap();
+        let mut group = writer.next_row_group().unwrap();
+        let days = [5_373_484, 2_458_850].map(|julian_day| vec![0, 0, julian_day].into());
+        let mut keys = group.next_column().unwrap().unwrap();
+        let typed = keys.typed::<Int96Type>();
+        typed.write_batch(&days, None, None).unwrap();
+        keys.close().unwrap();
+        let mut values = group.next_column().unwrap().unwrap();
+        let typed = values.typed::<Int64Type>();
+        typed.write_batch(&[1, 2], None, None).unwrap();
+        values.close().unwrap();
+        group.close().unwrap();
+        writer.close().unwrap();
+    });
+    assert_eq!(
+        table.totals(),
+        "2020-01-01T00:00:00,1,2\n9999-12-31T00:00:00,1,1\n"
+    );
+
+    let time = "2020-01-01T00:00:00.000000001";
+    let keys = column(time, &Timestamp(TimeUnit::Nanosecond, None));
+    let totals = Table::new(keys, column("1", &Int8)).totals();
+    assert_eq!(totals, format!("{time},1,1\n"));
+}
+
+#[test]
+fn rows_are_read_although_the_footer_counts_none() {
+    let table = Table::new(column("a b a", &Utf8), column("1 2 3", &Int64));
+    // In Thrift: the next field is an i64 of 3, and the one after it a list of two row groups.
+    let count = [0x16, 3 << 1, 0x19, 0x2c];
+    let mut bytes = fs::read(&table.path).unwrap();
+    let at = bytes.windows(4).position(|it| it == count).unwrap();
+    bytes[at + 1] = 0;
+    fs::write(&table.path, bytes).unwrap();
+    let file = SerializedFileReader::new(File::open(&table.path).unwrap()).unwrap();
+    assert_eq!(file.metadata().file_metadata().num_rows(), 0);
+
+    assert_eq!(table.totals(), "a,2,4\nb,1,2\n");
+}
+
+#[test]
+fn lists_and_bytes_can_be_keys() {
+    let lists = [Some(vec![Some(1), Some(2)]), None, Some(vec![])];
+    let lists = ListArray::from_iter_primitive::<Int32Type, _, _>(lists);
+    let totals = Table::new(lists, column("1 2 3", &Int8)).totals();
+    assert_eq!(totals, ",1,2\n[],1,3\n\"[1, 2]\",1,1\n");
+
+    let pair = [Some([Some(1), Some(2)])];
+    let pair = FixedSizeListArray::from_iter_primitive::<Int32Type, _, _>(pair, 2);
+    let totals = Table::new(pair, column("1", &Int8)).totals();
+    assert_eq!(totals, "\"[1, 2]\",1,1\n");
+
+    let bytes = BinaryArray::from_vec(vec![b"\xff", b""]);
+    let totals = Table::new(bytes, column("1 2", &Int8)).totals();
+    assert_eq!(totals, "\"\",1,2\nff,1,1\n");
 }
 
 #[test]

@@ -111,6 +111,19 @@ fn a_shortage_must_last_before_more_start() {
 }
 
 #[test]
+fn a_shortage_counts_afresh_when_the_clock_steps_back() {
+    let demand = Demand {
+        tasks_ready: 100,
+        ..cluster([busy()])
+    };
+    let mut last = Decision::default();
+    for (now, start) in [(7200.0, 0), (3601.0, 0), (3605.0, 0), (3606.0, 4)] {
+        last = decide(&demand, &policy(), now, 0, last.short_since);
+        assert_eq!(last.start, start, "at {now}");
+    }
+}
+
+#[test]
 fn a_cluster_below_its_minimum_is_filled_at_once() {
     let policy = Policy {
         min_workers: 3,

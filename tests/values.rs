@@ -3,8 +3,10 @@
 mod common;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ffi::OsStr;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use common::{assert_fails, local};
@@ -98,6 +100,51 @@ fn standard_types_come_back_equal() {
     );
     let outcomes = || vec![Ok(1), Err("no".to_owned())];
     assert_equal!(rt, Vec<std::result::Result<u8, String>>, outcomes());
+}
+
+fn latin_1_path() -> PathBuf {
+    OsStr::from_bytes(b"/caf\xe9/\xff").into()
+}
+
+#[dista::task]
+fn joined(one: PathBuf, many: Vec<PathBuf>) -> Vec<PathBuf> {
+    many.iter().map(|path| one.join(path)).collect()
+}
+
+#[test]
+fn a_path_that_is_not_utf_8_comes_back_equal_wherever_it_is() {
+    values! {
+        struct Folder(PathBuf);
+        enum Input { File(Box<Path>), Tree { root: Folder, skipped: BTreeSet<PathBuf> } }
+    }
+    let rt = local(1);
+    let odd = latin_1_path;
+    assert_equal!(rt, PathBuf, odd());
+    assert_equal!(rt, Option<PathBuf>, Some(odd()));
+    assert_equal!(rt, Vec<PathBuf>, vec!["é".into(), odd(), "".into()]);
+    assert_equal!(rt, Vec<Option<PathBuf>>, vec![None, Some(odd())]);
+    assert_equal!(rt, HashMap<PathBuf, PathBuf>, [(odd(), odd())].into());
+    assert_equal!(rt, std::borrow::Cow<'static, Path>, odd().into());
+    let tree = || Input::Tree {
+        root: Folder(odd()),
+        skipped: [odd()].into(),
+    };
+    assert_equal!(rt, Vec<Input>, vec![Input::File(odd().into()), tree()]);
+
+    let parts = joined::remote_many(&rt, odd().as_path(), &[PathBuf::from("a")], 1);
+    assert_eq!(rt.get(&parts[0]), Ok(odd().join("a")));
+    assert_refused(&rt, Json(odd()));
+}
+
+#[test]
+fn a_path_that_is_not_utf_8_never_becomes_a_string() {
+    values! {
+        struct Name(#[serde(deserialize_with = "through_text")] PathBuf);
+    }
+    fn through_text<'de, D: Deserializer<'de>>(from: D) -> std::result::Result<PathBuf, D::Error> {
+        String::deserialize(from).map(PathBuf::from)
+    }
+    assert_refused(&local(1), Name(latin_1_path()));
 }
 
 #[test]

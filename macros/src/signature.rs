@@ -5,7 +5,9 @@ use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Error, FnArg, Ident, Pat, PatIdent, Result, ReturnType, Type};
 
-use crate::types::{GENERIC, Place, is_client, is_slice_or_str, named, refuse_unsendable};
+use crate::types::{
+    GENERIC, Place, is_client, is_never, is_slice_or_str, named, refuse_unsendable,
+};
 
 const MAX_PARAMETERS: usize = 12;
 
@@ -57,6 +59,8 @@ impl Signature {
             Some(value) => (value.cloned().unwrap_or_else(unit), true),
             None => (returned, false),
         };
+        // serde cannot carry `!`, and a call that gives no value needs no type for one.
+        let value = if is_never(&value) { unit() } else { value };
         refuse_unsendable(&value, Place::Result)?;
         // This comes last, because the error about a borrow explains a lifetime better.
         if !signature.generics.params.is_empty() {
@@ -139,7 +143,7 @@ impl Signature {
                 },
                 || #persistence,
             );
-            #[::dista::__private::linkme::distributed_slice(::dista::__private::FUNCTIONS)]
+            #[::dista::__private::linkme::distributed_slice(::dista::__private::DISTA_FUNCTIONS)]
             #[linkme(crate = ::dista::__private::linkme)]
             static __ENTRY: &::dista::__private::Function = &__FUNCTION;
             &__FUNCTION
@@ -193,8 +197,11 @@ impl Signature {
         let error = private("error");
         let returned = &self.value;
         if self.is_fallible {
+            // `new` is not called in the closure, where an error of type `!` would lose its type.
             quote_spanned! {returned.span()=>
-                #invoke.map_err(|#error| (&&&::dista::__private::Failure::new(#error)).convert())?
+                #invoke
+                    .map_err(::dista::__private::Failure::new)
+                    .map_err(|#error| (&&&#error).convert())?
             }
         } else {
             quote_spanned! {returned.span()=> {

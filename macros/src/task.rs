@@ -1,9 +1,9 @@
 //! `#[task]` and `#[setup]`.
 
 use proc_macro2::TokenStream;
-use quote::{quote, quote_spanned};
+use quote::{format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
-use syn::{Error, Ident, ItemFn, Result};
+use syn::{Error, Ident, ItemFn, Result, Visibility};
 
 use crate::signature::{Entry, Signature, private};
 
@@ -15,7 +15,7 @@ pub(crate) fn added_type(function: &ItemFn) -> Option<Ident> {
         .then(|| function.sig.ident.clone())
 }
 
-/// Adds a struct of the function's name. Functions and structs do not share a namespace, so one
+/// Adds a type of the function's name. Functions and types do not share a namespace, so one
 /// `use` brings in both.
 pub(crate) fn task(function: &ItemFn) -> Result<TokenStream> {
     if let Some(receiver) = function.sig.receiver() {
@@ -37,15 +37,12 @@ pub(crate) fn task(function: &ItemFn) -> Result<TokenStream> {
     let send = signature.send(&submission, "task", TokenStream::new());
     let markers = signature.markers();
     let count = private("count");
-    let doc = format!("Remote calls of [`{}()`].", name.unraw());
+    let (holder, definition) = holder(name, visibility);
     Ok(quote! {
-        #[doc = #doc]
-        #[allow(non_camel_case_types, dead_code)]
-        #[derive(::core::fmt::Debug, ::core::clone::Clone, ::core::marker::Copy)]
-        #visibility struct #name {}
+        #definition
 
         #[allow(dead_code, unreachable_code, clippy::all, clippy::pedantic)]
-        impl #name {
+        impl #holder {
             fn entry() -> &'static ::dista::__private::Function #entry
 
             /// Calls the task, and returns at once with a ref to its result.
@@ -67,6 +64,40 @@ pub(crate) fn task(function: &ItemFn) -> Result<TokenStream> {
     })
 }
 
+/// The type that holds a task's functions: its private name, and its definition.
+///
+/// The task's own name is only an alias, which our code never uses. If a module has that name too,
+/// the compiler then reports the clash once, and not again at each use in our code.
+fn holder(name: &Ident, visibility: &Visibility) -> (Ident, TokenStream) {
+    let holder = format_ident!("__dista_{}", name.unraw(), span = name.span());
+    let doc = format!("Remote calls of [`{}()`].", name.unraw());
+    let alias = quote_spanned!(name.span()=> type #name = #holder;);
+    let definition = quote! {
+        #[cfg(not(doc))]
+        #[doc(hidden)]
+        #[allow(non_camel_case_types, dead_code)]
+        #[derive(::core::fmt::Debug, ::core::clone::Clone, ::core::marker::Copy)]
+        #visibility struct #holder {}
+
+        #[cfg(not(doc))]
+        #[doc = #doc]
+        #[allow(non_camel_case_types, dead_code)]
+        #visibility #alias
+
+        // rustdoc does not list the functions of a hidden type, so it gets the two the other way.
+        #[cfg(doc)]
+        #[doc = #doc]
+        #[allow(non_camel_case_types)]
+        #visibility struct #name {}
+
+        #[cfg(doc)]
+        #[doc(hidden)]
+        #[allow(non_camel_case_types)]
+        type #holder = #name;
+    };
+    (holder, definition)
+}
+
 pub(crate) fn setup(function: &ItemFn) -> Result<TokenStream> {
     let signature = Signature::parse(&function.sig)?;
     if !signature.is_bare() || function.sig.receiver().is_some() {
@@ -83,7 +114,7 @@ pub(crate) fn setup(function: &ItemFn) -> Result<TokenStream> {
         #[allow(unused_imports, clippy::all, clippy::pedantic)]
         const _: () = {
             use ::dista::__private::traits::*;
-            #[::dista::__private::linkme::distributed_slice(::dista::__private::SETUPS)]
+            #[::dista::__private::linkme::distributed_slice(::dista::__private::DISTA_SETUPS)]
             #[linkme(crate = ::dista::__private::linkme)]
             static __SETUP: ::dista::__private::Setup = ::dista::__private::Setup {
                 name: ::core::concat!(::core::module_path!(), "::", #text),

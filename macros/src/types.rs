@@ -81,6 +81,10 @@ pub(crate) fn is_client(declared: &Type) -> bool {
     matches!(ungrouped(declared), Type::Reference(to) if named(&to.elem, "Client").is_some())
 }
 
+pub(crate) fn is_never(declared: &Type) -> bool {
+    matches!(ungrouped(declared), Type::Never(_)) || named(declared, "Infallible").is_some()
+}
+
 pub(crate) fn is_slice_or_str(declared: &Type) -> bool {
     matches!(ungrouped(declared), Type::Slice(_)) || named(declared, "str").is_some()
 }

@@ -90,11 +90,8 @@ fn write_text<'a>(text: &'a str, sink: &mut Sink<'a>) -> Result<(), Fault> {
 }
 
 fn write_path<'a>(path: &'a Path, sink: &mut Sink<'a>) -> Result<(), Fault> {
-    write_text(
-        path.to_str()
-            .ok_or_else(|| serde::ser::Error::custom("it is not UTF-8"))?,
-        sink,
-    )
+    sink.path(path);
+    Ok(())
 }
 
 macro_rules! refs {

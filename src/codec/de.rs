@@ -7,7 +7,7 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, Visitor};
 
 use super::fault::{FieldNames, StackMark};
 use super::numbers::{self, Header};
-use super::{Fault, Source, pages};
+use super::{Fault, Source, pages, paths};
 
 type Names = &'static [&'static str];
 
@@ -119,7 +119,10 @@ impl<'de> de::Deserializer<'de> for &mut Reader<'_, 'de> {
 
     #[inline]
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        let text: &str = self.source.scalar()?;
+        let text: &str = match self.source.scalar() {
+            Ok(text) => text,
+            Err(refusal) => return paths::read::<V>(self.source, refusal),
+        };
         let mut bytes = Vec::new();
         pages::reserve(&mut bytes, text.len());
         bytes.extend_from_slice(text.as_bytes());

@@ -10,6 +10,7 @@ mod json;
 mod lossless;
 mod numbers;
 mod pages;
+mod paths;
 mod ser;
 mod sink;
 mod source;

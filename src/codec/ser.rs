@@ -7,16 +7,14 @@ use serde::ser::{self, Serialize};
 
 use super::fault::{FieldNames, StackMark};
 use super::numbers::{self, Header};
-use super::{Fault, Sink};
+use super::{Fault, Sink, paths};
 
 type Written = Result<(), Fault>;
 
 #[inline]
 pub(super) fn write<T: Serialize + ?Sized>(value: &T, sink: &mut Sink<'_>) -> Written {
-    value.serialize(&mut Writer {
-        sink,
-        top: StackMark::here(),
-    })
+    let top = StackMark::here();
+    Writer { sink, top }.value(value)
 }
 
 struct Writer<'s, 'a> {
@@ -26,10 +24,18 @@ struct Writer<'s, 'a> {
 
 impl<'s, 'a> Writer<'s, 'a> {
     #[inline]
+    fn value<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
+        match value.serialize(&mut *self) {
+            Ok(()) => Ok(()),
+            Err(refusal) => paths::write(value, self.sink, refusal),
+        }
+    }
+
+    #[inline]
     fn nested<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
         let Some(numbers) = numbers::in_vec(value) else {
             self.top.check()?;
-            return value.serialize(self);
+            return self.value(value);
         };
         self.sink.scalar(&numbers.header());
         self.sink.copy(numbers.bytes);

@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
+use std::path::Path;
 
 use serde::Serialize;
 
@@ -126,6 +127,11 @@ impl<'a> Sink<'a> {
     pub(crate) fn borrowed_text(&mut self, text: &'a str) {
         self.scalar(&text.len());
         self.adopt(text.as_bytes());
+    }
+
+    /// Appends what a `PathBuf` would.
+    pub(crate) fn path(&mut self, path: &Path) {
+        self.scalar(path.as_os_str().as_encoded_bytes());
     }
 
     /// Appends what a `Vec` of these numbers would.

@@ -4,10 +4,11 @@
 //! program with one thread and no signal handlers forks. Any other runs its own executable again,
 //! which becomes the supervisor before `main`.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{OsStr, c_char, c_int};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -74,7 +75,9 @@ fn by_exec(lifeline: UnixStream) -> io::Result<Pid> {
         .arg0(arguments.next().unwrap_or_default())
         .args(arguments)
         .process_group(0);
-    command.env(MARKER, fs::read_to_string("/proc/self/comm")?.trim_end());
+    // The kernel cuts the name at 15 bytes, which may be inside a character.
+    let name = fs::read("/proc/self/comm")?;
+    command.env(MARKER, OsStr::from_bytes(name.trim_ascii_end()));
     Ok(Pid::from_raw(
         command.stdin(OwnedFd::from(lifeline)).spawn()?.id() as i32,
     ))

@@ -22,13 +22,16 @@ use crate::client::{Client, Submission};
 use crate::error::Result;
 use crate::protocol::FunctionId;
 
-/// In link order.
-#[distributed_slice]
-pub static FUNCTIONS: [&'static Function];
+// linkme names a linker section after each slice, and all the crates in a program share those
+// names. Hence the prefix.
 
 /// In link order.
 #[distributed_slice]
-pub static SETUPS: [Setup];
+pub static DISTA_FUNCTIONS: [&'static Function];
+
+/// In link order.
+#[distributed_slice]
+pub static DISTA_SETUPS: [Setup];
 
 /// A task, a constructor or a method.
 pub struct Function {
@@ -51,7 +54,7 @@ pub struct Setup {
 }
 
 static TABLE: LazyLock<Vec<&Function>> = LazyLock::new(|| {
-    let mut table = FUNCTIONS.to_vec();
+    let mut table = DISTA_FUNCTIONS.to_vec();
     table.sort_by_key(|function| (function.name, function.position));
     table
         .iter()
@@ -93,7 +96,7 @@ impl Function {
 
 /// In the order of their names.
 pub(crate) fn setups() -> Vec<&'static Setup> {
-    let mut setups: Vec<_> = SETUPS.iter().collect();
+    let mut setups: Vec<_> = DISTA_SETUPS.iter().collect();
     setups.sort_by_key(|setup| setup.name);
     setups
 }

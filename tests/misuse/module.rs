@@ -1,0 +1,6 @@
+mod resize {}
+
+#[dista::task]
+fn resize() {}
+
+fn main() {}
