@@ -2,10 +2,11 @@
 
 use std::net::Ipv6Addr;
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
+use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::error::{Error, Result};
@@ -100,12 +101,15 @@ settings! {
     /// The bytes that a process stores before it spills. By default, a share of the store's folder
     /// and of the memory limit.
     store_bytes(u64): u64 = "DISTA_STORE_BYTES", size;
-    /// Where results spill to. By default, the temporary folder.
+    /// Where results spill to. By default the temporary folder, or another if that is no disk.
     spill_dir(impl Into<PathBuf>): PathBuf = "DISTA_SPILL_DIR", path;
     /// A driver's unfinished calls before its `remote` blocks: 100,000, or no limit for 0.
     max_queued(u64): u64 = "DISTA_MAX_QUEUED", count;
     /// The same for the bytes of their arguments: 1 GiB.
     max_queued_bytes(u64): u64 = "DISTA_MAX_QUEUED_BYTES", size;
+    /// The bytes of small results and arguments that a head keeps: 64 MiB, or a 32nd of its memory
+    /// if that is less. Beyond that they stay with whoever made them.
+    head_bytes(u64): u64 = "DISTA_HEAD_BYTES", size;
     /// Stands in for the binary's identity, when one source is built for several architectures.
     build_id(impl Into<String>): String = "DISTA_BUILD_ID", text;
     /// The port on which a head or a worker serves `/metrics`, or any free one for 0.
@@ -240,11 +244,7 @@ impl Config {
     }
 
     pub(crate) fn store_dir(&self) -> PathBuf {
-        let shared_memory = || Some(PathBuf::from("/dev/shm")).filter(|folder| folder.is_dir());
-        self.store_dir
-            .clone()
-            .or_else(shared_memory)
-            .unwrap_or_else(env::temp_dir)
+        self.store_dir.clone().unwrap_or_else(default_store_dir)
     }
 
     pub(crate) fn spill_dir(&self) -> PathBuf {
@@ -262,6 +262,16 @@ impl Config {
     pub(crate) fn max_queued_bytes(&self) -> u64 {
         limit_or(self.max_queued_bytes, 1 << 30)
     }
+}
+
+pub(crate) fn default_store_dir() -> PathBuf {
+    Some(PathBuf::from("/dev/shm"))
+        .filter(|folder| is_writable_folder(folder))
+        .unwrap_or_else(env::temp_dir)
+}
+
+pub(crate) fn is_writable_folder(path: &Path) -> bool {
+    path.is_dir() && access(path, AccessFlags::W_OK).is_ok()
 }
 
 /// Follows the affinity mask and the cgroup's quota.

@@ -93,6 +93,8 @@ struct Fields<'a> {
 
 /// Errors pass through the head, which carries nothing large.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
+/// A longer text counts against the head's budget, and is cut to this once that is spent.
+const SHORT_MESSAGE_BYTES: usize = 1 << 10;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -161,6 +163,48 @@ impl Error {
             message: Arc::clone(&self.0.message),
             source: Some(Source::Input(input)),
         }))
+    }
+
+    pub(crate) fn dependant(&self) -> Option<&str> {
+        self.0.dependant.as_deref()
+    }
+
+    /// The text that an error shares with its dependants, if that is long.
+    pub(crate) fn long_text(&self) -> Option<&str> {
+        Some(&*self.0.message).filter(|text| text.len() > SHORT_MESSAGE_BYTES)
+    }
+
+    /// This error with no long text, and so with no causes.
+    pub(crate) fn shortened(self) -> Self {
+        let Some(text) = self.long_text() else {
+            return self;
+        };
+        let end = text.floor_char_boundary(SHORT_MESSAGE_BYTES - '…'.len_utf8());
+        let message = format!("{}…", &text[..end]).into();
+        Self(Arc::new(Details {
+            message,
+            source: None,
+            ..(*self.0).clone()
+        }))
+    }
+
+    /// Whether [`repeated_for`](Self::repeated_for) makes this error of `earlier`.
+    pub(crate) fn follows_from(&self, earlier: &Self) -> bool {
+        Arc::ptr_eq(&self.0.message, &earlier.0.message)
+            && self.0.task == earlier.0.task
+            && (self.dependant().is_some() || earlier.dependant().is_none())
+    }
+
+    /// The same failure, as that of the task itself or of another of its dependants.
+    pub(crate) fn repeated_for(&self, dependant: Option<&str>) -> Self {
+        match dependant {
+            Some(name) if self.dependant().is_none() => self.as_input_of(name),
+            Some(name) => Self(Arc::new(Details {
+                dependant: Some(name.to_owned()),
+                ..(*self.0).clone()
+            })),
+            None => self.clone(),
+        }
     }
 
     /// This error with the texts of `causes` as its sources, the outermost first.

@@ -1,4 +1,4 @@
-//! What a head or a worker does to its own process. A driver only flushes, before it forks.
+//! What a head or a worker does to its own process. A driver does none of this.
 
 use std::io::Write;
 
@@ -13,7 +13,7 @@ pub(crate) fn flush_output() {
 }
 
 /// Ends the process without its exit handlers: tasks may still be running, and after a fork the
-/// handlers are the driver's.
+/// handlers are the supervisor's.
 pub(crate) fn exit(status: i32) -> ! {
     signal_hook::low_level::exit(status)
 }

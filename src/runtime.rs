@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::checkpoint::Checkpoints;
-use crate::client::{Client, IdSource, Session};
+use crate::client::{Client, Folder, IdSource, Session};
 use crate::config::{Builder, Config, Role};
 use crate::error::{Error, Result};
 use crate::id::PeerId;
@@ -17,7 +17,7 @@ use crate::net::stream::Stream;
 use crate::net::token::Token;
 use crate::net::uplink::Uplink;
 use crate::protocol::{self, Build, Contact, Hello, Member, Options, Welcome};
-use crate::shm::Store;
+use crate::shm::{Share, Store};
 use crate::transfer::Holder;
 use crate::{head, registry, worker};
 
@@ -30,7 +30,7 @@ const PUMP_INTERVAL: Duration = Duration::from_millis(1);
 pub struct Runtime {
     client: Client,
     pump: Option<JoinHandle<()>>,
-    _cluster: Option<LocalCluster>,
+    cluster: Option<LocalCluster>,
 }
 
 impl Runtime {
@@ -74,11 +74,16 @@ impl Runtime {
             neighbours: Some(neighbours),
             shm: config.shm(),
         };
-        let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
+        let session = Session::new(Uplink::new(stream, welcome)?, holder, config, welcome);
+        if cluster.is_some()
+            && let Some(folder) = Folder::current()
+        {
+            session.workers_folder.get_or_init(|| folder);
+        }
         let pump = Some(session.uplink.start(session.clone(), PUMP_INTERVAL)?);
         let mut options = Options {
             retries: config.task_retries(),
-            timeout_micros: None,
+            ..Options::default()
         };
         if let Some(limit) = config.task_timeout() {
             options.set_timeout(limit);
@@ -87,18 +92,20 @@ impl Runtime {
         let runtime = Self {
             client,
             pump,
-            _cluster: cluster,
+            cluster,
         };
-        if config.head.is_none() {
-            runtime.await_workers(config)?;
+        if let Some(cluster) = &runtime.cluster {
+            runtime.await_workers(cluster, config)?;
         }
         Ok(runtime)
     }
 
-    fn await_workers(&self, config: &Config) -> Result<()> {
+    fn await_workers(&self, cluster: &LocalCluster, config: &Config) -> Result<()> {
         let start = Instant::now();
         let wanted = config.worker_count();
-        while self.stats()?.workers.len() < wanted {
+        let stats = || self.stats().map_err(|symptom| cluster.explain(symptom));
+        // Workers that die in their setup may never all be there at once. The calls will say why.
+        while stats()?.workers.len() < wanted && !cluster.has_lost_a_process()? {
             if start.elapsed() > config.connect_timeout().max(Duration::from_secs(5)) {
                 return Err(Error::io(
                     "local mode",
@@ -124,7 +131,7 @@ struct Connection {
 impl Connection {
     fn to_cluster(config: &Config, address: &str, hello: &Hello) -> Result<Self> {
         let token = Token::find(config)?;
-        let store = Store::open(config, 1)?;
+        let store = Store::open(config, Share::Whole)?;
         let neighbours = Rendezvous::open(&config.store_dir())?;
         let (stream, welcome) = join(address, &token, config.connect_timeout(), |_| hello.clone())?;
         Ok(Self {
@@ -138,9 +145,8 @@ impl Connection {
     }
 
     fn to_local(config: &Config, build: &Build, hello: &Hello) -> Result<Self> {
-        // The workers would only find these out one by one. They must not inherit our store, so
-        // it is opened again once they have been forked.
-        drop(Store::open(config, 1)?);
+        let store = Store::open(config, Share::LocalDriver)?;
+        // The workers would only find this out one by one.
         config
             .checkpoint_uri
             .as_deref()
@@ -148,11 +154,12 @@ impl Connection {
             .transpose()?;
         let token = Token::random();
         let cluster = LocalCluster::start(config, build, &token)?;
-        let store = Store::open(config, 1)?;
-        Rendezvous::open(&config.store_dir())?.sweep();
-        let neighbours = Rendezvous::open(&cluster.folder)?;
-        let stream = neighbours.connect(HEAD_SOCKET)?;
-        let welcome = greet(&stream, &token, "the head", hello)?;
+        let neighbours = Rendezvous::Run(cluster.run);
+        let explain = |symptom| cluster.explain(symptom);
+        let stream = neighbours
+            .connect(HEAD_SOCKET)
+            .map_err(|cause| explain(Error::io("cannot reach the head", cause)))?;
+        let welcome = greet(&stream, &token, "the head", hello).map_err(explain)?;
         Ok(Self {
             stream,
             welcome,
@@ -165,9 +172,11 @@ impl Connection {
 }
 
 impl Builder {
-    /// Takes this process's role. Call it first in `main`: what comes before runs in every role.
+    /// Takes this process's role. Call it first in `main`: on a cluster, what comes before runs in
+    /// every role.
     ///
-    /// With no head and no role, it forks a head and workers and drives them. With a head, it
+    /// With no head and no role, it starts a head and workers, which never enter `main`, and drives
+    /// them. With a head, it
     /// drives that. As a head or a worker it serves and then exits the process, and returns only an
     /// error that keeps it from serving.
     pub fn start(self) -> Result<Runtime> {
@@ -217,6 +226,7 @@ impl Drop for Runtime {
         if let Some(pump) = self.pump.take() {
             let _ = pump.join();
         }
+        self.client.session().console.finish();
     }
 }
 

@@ -83,6 +83,8 @@ fn as_pid_1_a_worker_spills_and_drains_and_a_head_exits_on_sigterm() {
     until("it drains", || {
         cluster.stats().workers.iter().all(|worker| worker.draining)
     });
+    // One that follows the first at once counts as the same.
+    std::thread::sleep(std::time::Duration::from_millis(250));
     terminate(&second);
     assert_eq!(second.await_exit().code(), Some(143));
     terminate(&cluster.head);

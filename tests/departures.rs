@@ -132,7 +132,7 @@ fn actors_end_as_cheaply_beside_many_results() {
 
 #[test]
 #[ignore = "slow without optimisation, and takes much memory"]
-fn drivers_and_actors_depart_as_cheaply_beside_four_million_results() {
+fn drivers_and_actors_depart_as_cheaply_beside_four_million_results_at_full_size() {
     assert_cost_ignores_held_results(4_000_000, |cluster, holder| {
         drivers_leave(cluster, holder);
         actors_end(cluster, holder);

@@ -260,6 +260,8 @@ fn a_second_sigterm_ends_a_worker_at_once() {
     let result = pid_after::remote(&rt, &gate);
     gate.await_arrival(1);
     terminate(&cluster, &leaver);
+    // One that follows the first at once counts as the same.
+    std::thread::sleep(std::time::Duration::from_millis(250));
     leaver.signal(Signal::SIGTERM);
     assert_eq!(leaver.await_exit().code(), Some(143));
     assert!(files_in(cluster.store_dir()).is_empty());

@@ -1,18 +1,14 @@
 //! Local mode's processes: how they start, what they inherit, and that nothing outlives them.
-//!
-//! Only a program with one thread forks, and the usual test harness has more. So this file has a
-//! `main` of its own, which either runs the tests or is the program that one of them starts.
 
 mod common;
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{self, Command, ExitCode};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::process::{self, Command};
 use std::{env, fs, thread};
 
-use common::{Process, Scratch, is_alive, local, until};
+use common::{Process, Scratch, is_alive, local, programs, this_binary, until};
 use dista::{Client, Runtime};
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::resource::{Resource, setrlimit};
@@ -20,25 +16,7 @@ use nix::sys::signal::{SigHandler, Signal, killpg, signal};
 use nix::unistd::Pid;
 use rayon::prelude::*;
 
-type Named<F> = &'static [(&'static str, F)];
-
-macro_rules! by_name {
-    ($($function:ident),* $(,)?) => { &[$((stringify!($function), $function)),*] };
-}
-
-const TESTS: Named<fn(Launch)> = by_name![
-    nothing_outlives_a_driver_that_is_killed_or_interrupted,
-    dropping_the_runtime_leaves_no_process_or_file,
-    a_runtime_starts_beside_rayon_and_on_threads_that_end,
-    each_text_is_printed_once,
-    workers_do_not_repeat_the_random_numbers_of_the_driver,
-    one_allowed_cpu_means_one_worker,
-    the_store_fits_within_ulimits,
-    workers_hold_no_pipe_of_the_program,
-    tasks_and_their_children_see_the_environment_of_the_program,
-];
-
-const PROGRAMS: Named<fn()> = by_name![
+programs![
     hang,
     drop_runtime,
     use_threads,
@@ -50,54 +28,6 @@ const PROGRAMS: Named<fn()> = by_name![
     compare_env
 ];
 
-/// How a program's local mode gets its processes.
-#[derive(Clone, Copy, Debug)]
-enum Launch {
-    Fork,
-    Exec,
-}
-
-static MAIN_HAS_RUN: AtomicBool = AtomicBool::new(false);
-
-fn main() -> ExitCode {
-    MAIN_HAS_RUN.store(true, SeqCst);
-    let Ok(name) = env::var("TEST_PROGRAM") else {
-        return run_tests();
-    };
-    if !should_fork() {
-        thread::spawn(|| thread::sleep(std::time::Duration::MAX));
-    }
-    PROGRAMS.iter().find(|program| program.0 == name).unwrap().1();
-    ExitCode::SUCCESS
-}
-
-fn run_tests() -> ExitCode {
-    let arguments: Vec<_> = env::args().skip(1).collect();
-    let has = |flag| arguments.iter().any(|argument| argument == flag);
-    let filter = arguments.first().filter(|first| !first.starts_with('-'));
-    let is_chosen = |name: &str| !has("--ignored") && filter.is_none_or(|part| name.contains(part));
-    let mut status = ExitCode::SUCCESS;
-    for &(name, test) in TESTS.iter().filter(|test| is_chosen(test.0)) {
-        if has("--list") {
-            println!("{name}: test");
-            continue;
-        }
-        for launch in [Launch::Fork, Launch::Exec] {
-            let has_passed = std::panic::catch_unwind(|| test(launch)).is_ok();
-            println!(
-                "test {name} ({launch:?}) ... {}",
-                if has_passed { "ok" } else { "FAILED" }
-            );
-            status = if has_passed {
-                status
-            } else {
-                ExitCode::FAILURE
-            };
-        }
-    }
-    status
-}
-
 /// A run of one of the programs, with a folder for everything that it writes.
 struct Run {
     process: Process,
@@ -105,11 +35,9 @@ struct Run {
 }
 
 impl Run {
-    fn start(program: &str, launch: Launch) -> Self {
-        let (folder, mut command) = (Scratch::new(), Command::new(env::current_exe().unwrap()));
-        command
-            .env("TEST_PROGRAM", program)
-            .env("TEST_LAUNCH", format!("{launch:?}"));
+    fn start(program: &str) -> Self {
+        let folder = Scratch::new();
+        let mut command = this_binary(program);
         command.envs(["DISTA_STORE_DIR", "TMPDIR", "HOME"].map(|name| (name, folder.path())));
         Self {
             process: Process::spawn(command.process_group(0)),
@@ -118,9 +46,13 @@ impl Run {
     }
 
     /// Returns its stdout, once it has ended well and said nothing on stderr.
-    fn finish(mut self) -> String {
+    fn finish(self) -> String {
+        self.finish_saying("")
+    }
+
+    fn finish_saying(mut self, stderr: &str) -> String {
         assert!(self.process.await_exit().success());
-        assert_eq!((self.process.stderr(), self.files()), (String::new(), 0));
+        assert_eq!((self.process.stderr(), self.files()), (stderr.into(), 0));
         self.process.stdout()
     }
 
@@ -141,21 +73,6 @@ fn descendants(ancestor: u32) -> Vec<u32> {
     children
         .flat_map(|child| [vec![child], descendants(child)].concat())
         .collect()
-}
-
-fn should_fork() -> bool {
-    env::var("TEST_LAUNCH").unwrap() == "Fork"
-}
-
-#[dista::task]
-fn main_has_run() -> bool {
-    MAIN_HAS_RUN.load(SeqCst)
-}
-
-/// Also checks that the runtime was launched in the way that the test means.
-fn checked(rt: Runtime) -> Runtime {
-    assert_eq!(rt.get(&main_has_run::remote(&rt)), Ok(should_fork()));
-    rt
 }
 
 #[dista::task]
@@ -180,9 +97,9 @@ fn get_busy(client: &Client) -> (Vec<u32>, impl Sized + use<>) {
     let stored = large::remote(client);
     assert!(client.location(&stored).unwrap().is_some());
     wait_for_children::remote(client);
-    // The others are the supervisor, the head and two workers.
+    // The others are the supervisor, the head, two workers and their keepers.
     until("the children start", || {
-        descendants(process::id()).len() == 6
+        descendants(process::id()).len() == 8
     });
     (descendants(process::id()), stored)
 }
@@ -190,18 +107,19 @@ fn get_busy(client: &Client) -> (Vec<u32>, impl Sized + use<>) {
 fn hang() {
     // SAFETY: the default runs no code. A shell ignores this signal for a background job.
     unsafe { signal(Signal::SIGINT, SigHandler::SigDfl) }.unwrap();
-    let rt = checked(local(2));
+    let rt = local(2);
     let _busy = get_busy(&rt);
     println!("busy");
     until("it is ended", || false);
 }
 
-fn nothing_outlives_a_driver_that_is_killed_or_interrupted(launch: Launch) {
+#[test]
+fn nothing_outlives_a_driver_that_is_killed_or_interrupted() {
     for signal in [Signal::SIGKILL, Signal::SIGINT] {
-        let mut run = Run::start("hang", launch);
+        let mut run = Run::start("hang");
         run.process.await_line("busy");
         let others = descendants(run.process.pid());
-        assert_eq!((others.len(), run.files()), (6, 1));
+        assert_eq!((others.len(), run.files()), (8, 0));
         // To the whole group, as a terminal does.
         killpg(Pid::from_raw(run.process.pid() as i32), signal).unwrap();
         assert_eq!(run.process.await_exit().signal(), Some(signal as i32));
@@ -223,7 +141,7 @@ fn drop_runtime() {
         .map(count)
     };
     let before = usage();
-    let rt = checked(local(2));
+    let rt = local(2);
     let (others, stored) = get_busy(&rt);
     rt.get(&large::remote(&rt)).unwrap();
     drop((stored, rt));
@@ -234,8 +152,10 @@ fn drop_runtime() {
     });
 }
 
-fn dropping_the_runtime_leaves_no_process_or_file(launch: Launch) {
-    Run::start("drop_runtime", launch).finish();
+#[test]
+fn dropping_the_runtime_leaves_no_process_or_file() {
+    Run::start("drop_runtime")
+        .finish_saying("dista: the runtime was dropped with 1 unfinished call, which it cancels\n");
 }
 
 #[dista::task]
@@ -244,7 +164,7 @@ fn parallel_sum(end: u64) -> u64 {
 }
 
 fn use_threads() {
-    let before_rayon = checked(local(1));
+    let before_rayon = local(1);
     let sum = parallel_sum(1000);
     let starters: Vec<_> = (0..8).map(|_| thread::spawn(|| local(1))).collect();
     let runtimes = starters.into_iter().map(|starter| starter.join().unwrap());
@@ -253,8 +173,9 @@ fn use_threads() {
     }
 }
 
-fn a_runtime_starts_beside_rayon_and_on_threads_that_end(launch: Launch) {
-    Run::start("use_threads", launch).finish();
+#[test]
+fn a_runtime_starts_beside_rayon_and_on_threads_that_end() {
+    Run::start("use_threads").finish();
 }
 
 /// Neither Rust nor C writes a line out before it ends.
@@ -268,12 +189,13 @@ fn print_unflushed(who: String) {
 
 fn print_around() {
     print_unflushed("driver".into());
-    let rt = checked(local(2));
+    let rt = local(2);
     rt.get(&print_unflushed::remote(&rt, "task")).unwrap();
 }
 
-fn each_text_is_printed_once(launch: Launch) {
-    let stdout = Run::start("print_around", launch).finish();
+#[test]
+fn each_text_is_printed_once() {
+    let stdout = Run::start("print_around").finish();
     let mut texts: Vec<_> = stdout.split_inclusive(']').collect();
     texts.sort_unstable();
     assert_eq!(
@@ -294,19 +216,20 @@ fn draw() -> u64 {
 
 fn draw_numbers() {
     draw();
-    let rt = checked(local(1));
+    let rt = local(1);
     assert_ne!(rt.get(&draw::remote(&rt)).unwrap(), draw());
 }
 
-fn workers_do_not_repeat_the_random_numbers_of_the_driver(launch: Launch) {
-    Run::start("draw_numbers", launch).finish();
+#[test]
+fn workers_do_not_repeat_the_random_numbers_of_the_driver() {
+    Run::start("draw_numbers").finish();
 }
 
 fn count_workers() {
     let mut allowed = CpuSet::new();
     allowed.set(sched_getcpu().unwrap()).unwrap();
     sched_setaffinity(Pid::from_raw(0), &allowed).unwrap();
-    let rt = checked(Runtime::builder().worker_slots(0).start().unwrap());
+    let rt = Runtime::builder().worker_slots(0).start().unwrap();
     rt.stats()
         .unwrap()
         .workers
@@ -314,31 +237,34 @@ fn count_workers() {
         .for_each(|worker| println!("{} slot", worker.slots));
 }
 
-fn one_allowed_cpu_means_one_worker(launch: Launch) {
-    assert_eq!(Run::start("count_workers", launch).finish(), "1 slot\n");
+#[test]
+fn one_allowed_cpu_means_one_worker() {
+    assert_eq!(Run::start("count_workers").finish(), "1 slot\n");
 }
 
 fn limit_sizes() {
     setrlimit(Resource::RLIMIT_AS, 2 << 30, 2 << 30).unwrap();
     setrlimit(Resource::RLIMIT_FSIZE, 1 << 30, 1 << 30).unwrap();
-    let rt = checked(local(2));
+    let rt = local(2);
     assert!(rt.get(&large::remote(&rt)) == Ok(large()));
 }
 
-fn the_store_fits_within_ulimits(launch: Launch) {
-    Run::start("limit_sizes", launch).finish();
+#[test]
+fn the_store_fits_within_ulimits() {
+    Run::start("limit_sizes").finish();
 }
 
 fn close_pipe() {
     // Unlike Rust's own pipes, this one survives an exec.
     let (reader, writer) = nix::unistd::pipe().unwrap();
-    let _rt = checked(local(2));
+    let _rt = local(2);
     drop(writer);
     assert_eq!(fs::File::from(reader).read(&mut [0]).unwrap(), 0);
 }
 
-fn workers_hold_no_pipe_of_the_program(launch: Launch) {
-    Run::start("close_pipe", launch).finish();
+#[test]
+fn workers_hold_no_pipe_of_the_program() {
+    Run::start("close_pipe").finish();
 }
 
 /// The variables of a child of this process, and this process's arguments.
@@ -348,6 +274,8 @@ fn surroundings() -> io::Result<(BTreeSet<Vec<u8>>, Vec<String>)> {
     Ok((
         listing
             .split(|&byte| byte == b'\n')
+            // Workers share the cores by these.
+            .filter(|line| !String::from_utf8_lossy(line).contains("_NUM_THREADS="))
             .map(Vec::from)
             .collect(),
         env::args().collect(),
@@ -356,7 +284,7 @@ fn surroundings() -> io::Result<(BTreeSet<Vec<u8>>, Vec<String>)> {
 
 fn compare_env() {
     let before = surroundings().unwrap();
-    let rt = checked(local(1));
+    let rt = local(1);
     assert!(
         rt.get(&surroundings::remote(&rt)).unwrap() == before,
         "a task sees another"
@@ -367,6 +295,7 @@ fn compare_env() {
     );
 }
 
-fn tasks_and_their_children_see_the_environment_of_the_program(launch: Launch) {
-    Run::start("compare_env", launch).finish();
+#[test]
+fn tasks_and_their_children_see_the_environment_of_the_program() {
+    Run::start("compare_env").finish();
 }

@@ -178,6 +178,14 @@ fn a_store_that_fills_up_spills_and_a_full_disk_fails_only_that_call() {
     });
 }
 
+#[test]
+#[ignore = "mounts file systems, which needs root"]
+fn a_store_folder_with_no_size_limit_is_used() {
+    with_small_folders(["0", "1g"], |rt, store, _| {
+        assert!(is_in(store, &rt, &filled::remote(&rt, MIB, 1)));
+    });
+}
+
 common::programs![gather_with_few_descriptors];
 
 fn gather_with_few_descriptors() {

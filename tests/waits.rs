@@ -234,7 +234,7 @@ fn thousands_of_tasks_may_ask_an_actor_that_awaits_a_task() {
 
 #[test]
 #[ignore = "slow without optimisation"]
-fn a_hundred_thousand_tasks_may_ask_an_actor_that_awaits_a_task() {
+fn a_hundred_thousand_tasks_may_ask_an_actor_that_awaits_a_task_at_full_size() {
     let rt = local(2);
     Requests::new(&rt, 100_000).assert_finish(&rt);
 }
@@ -926,7 +926,7 @@ fn what_a_method_needs_runs_however_the_method_waits() {
         let (gate, started) = (scratch.gate("go"), scratch.tally("started"));
         let keeper = KeeperHandle::new(&rt);
         let answers: Vec<_> = (0..200)
-            .map(|x| ask_keeper::remote(&rt, &keeper, detour, &gate, &started, x))
+            .map(|x| ask_keeper::remote(&rt, keeper, detour, &gate, &started, x))
             .collect();
         until("the worker is crowded", || started.count() >= 128);
         gate.open();
@@ -944,7 +944,7 @@ fn a_deadlock_through_a_kept_client_is_found() {
     let rt = local(1);
     let keeper = KeeperHandle::new(&rt);
     let error = rt
-        .get_timeout(&keeper.await_self(&rt, &keeper), PATIENCE)
+        .get_timeout(&keeper.await_self(&rt, keeper), PATIENCE)
         .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Deadlock);
 }
@@ -1015,6 +1015,6 @@ fn a_waiting_method_is_woken_when_its_actor_ends() {
     let call = actor.await_task(&rt, &started, &never);
     until("the task has started", || started.is_open());
     rt.cancel(&call);
-    rt.kill(&actor);
+    rt.kill(actor);
     until("the actor is dropped", || dropped.is_open());
 }

@@ -44,7 +44,7 @@ impl Session {
                 .at_hand(id)
                 .map(|bytes| bytes.map(Encoded::Shared));
             if found.is_none() {
-                let holder = stored.holder;
+                let holder = stored.holder().clone();
                 // Each process takes the holders in an order of its own, so none is mobbed.
                 let key = (
                     attempt,
@@ -87,7 +87,7 @@ impl Session {
                 let has_stayed = |value: &Value| {
                     value
                         .stored()
-                        .is_some_and(|now| now.holder.peer == holder.peer)
+                        .is_some_and(|now| now.holder().peer == holder.peer)
                 };
                 match now {
                     Err(error) => loaded[position] = Some(Err(error)),

@@ -2,9 +2,11 @@
 
 mod argument;
 mod background;
+mod budget;
 mod handle;
 mod load;
 mod object_ref;
+mod paths;
 mod quota;
 mod scope;
 mod session;
@@ -23,6 +25,7 @@ pub use self::argument::Argument;
 pub(crate) use self::argument::Binding;
 pub use self::handle::{ActorHandle, Handle};
 pub use self::object_ref::{ObjectRef, Refs};
+pub(crate) use self::paths::Folder;
 use self::scope::Scope;
 pub(crate) use self::session::{Home, IdSource, Session};
 pub use self::submit::Submission;
@@ -84,7 +87,14 @@ impl Client {
     /// goes to the actor's driver.
     pub fn put<T: Data<How>, How>(&self, value: &T) -> ObjectRef<T> {
         let encoded = codec::encode::<T>(|sink| value.write(sink));
-        let prepared = encoded.and_then(|sink| self.session.exchange.prepare(&sink));
+        let prepared = encoded.and_then(|sink| {
+            self.session.check_paths(&sink)?;
+            if self.is_actor() {
+                self.session.exchange.prepare(&sink)
+            } else {
+                self.session.prepare(&sink)
+            }
+        });
         let id = self.ids.take(1);
         self.register(
             id,
@@ -138,14 +148,18 @@ impl Client {
         running.is_some_and(|(home, parent)| Arc::clone(home).is_cancelled(parent.call))
     }
 
-    /// Waits for a result, and says where it is: `None` if it is small, and so is already here.
+    /// Waits for a result, and says where it is: `None` if it came through the head, and so is here.
     pub fn location<T>(&self, result: &ObjectRef<T>) -> Result<Option<Location>> {
         let Value::Stored(stored) = self.outcome(result, None)? else {
             return Ok(None);
         };
-        let (pid, descriptor) = stored.file;
+        let (pid, descriptor) = stored.origin.file;
         Ok(Some(Location {
-            address: stored.holder.address.unwrap_or_else(|| "driver".into()),
+            address: stored
+                .holder()
+                .address
+                .clone()
+                .unwrap_or_else(|| "driver".into()),
             file: format!("/proc/{}/fd/{descriptor}", pid.0).into(),
         }))
     }
@@ -155,7 +169,7 @@ impl Client {
         self.session.ask(Query::Status).map(Answer::into_stats)
     }
 
-    /// The bytes of large values that this process has pulled over sockets.
+    /// The bytes of stored values that this process has pulled over sockets.
     pub fn bytes_fetched(&self) -> u64 {
         self.session.exchange.bytes_fetched()
     }

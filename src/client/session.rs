@@ -1,21 +1,24 @@
 //! One process's dealings with one head.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Instant;
 
 use super::background::Background;
-use super::table::{Quota, Sleeper, Table};
+use super::table::{Limits, Quota, Sleeper, Table};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{CallId, Namespace, ObjectId};
+use crate::heap;
+use crate::id::{CallId, Namespace, ObjectId, Owner};
 use crate::net::uplink::{Handler, Uplink, Waker};
+use crate::output::Console;
 use crate::protocol::{
-    Answer, FromHead, HolderOrder, HolderReport, Query, ToHead, Wait, WaitEnd, WorkerOrder,
+    Answer, FromHead, HolderOrder, HolderReport, Inlining, Query, RecentErrors, ToHead, Wait,
+    WaitEnd, Welcome, WorkerOrder,
 };
 use crate::transfer::{Exchange, Holder};
-use crate::util::{lock, warn};
+use crate::util::{counted, lock};
 
 /// The worker in which a session lives, if it is not a driver's.
 pub(crate) trait Home: Send + Sync {
@@ -60,6 +63,10 @@ impl IdSource {
         })
     }
 
+    pub(super) fn owner(&self) -> Owner {
+        self.namespace.owner()
+    }
+
     /// The first of `count` new ids.
     #[inline]
     pub(super) fn take(&self, count: u32) -> ObjectId {
@@ -73,6 +80,15 @@ pub(crate) struct Session {
     pub(crate) uplink: Arc<Uplink>,
     pub(crate) exchange: Arc<Exchange>,
     pub(crate) background: Background,
+    /// What the head last said of its budget.
+    pub(super) inlining: Mutex<Inlining>,
+    /// The driver has waited in vain for its share of that, and stores its arguments until it has it.
+    pub(super) is_stalled: AtomicBool,
+    has_budget_recovered: AtomicBool,
+    recent_errors: Mutex<RecentErrors>,
+    /// The folder in which workers start a job. A cluster's driver does not know it.
+    pub(crate) workers_folder: OnceLock<super::Folder>,
+    pub(crate) console: Console,
     table: Mutex<Table>,
     home: OnceLock<Arc<dyn Home>>,
 }
@@ -110,13 +126,29 @@ impl Drop for TableGuard<'_> {
 }
 
 impl Session {
-    pub(crate) fn new(uplink: Arc<Uplink>, holder: Holder, config: &Config) -> Arc<Self> {
+    pub(crate) fn new(
+        uplink: Arc<Uplink>,
+        holder: Holder,
+        config: &Config,
+        welcome: Welcome,
+    ) -> Arc<Self> {
+        let limits = Limits {
+            calls: config.max_queued(),
+            bytes: config.max_queued_bytes(),
+            inline_bytes: welcome.budget_share,
+        };
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             exchange: Exchange::new(holder, Arc::clone(&uplink)),
-            table: Table::new(Quota::new(config.max_queued(), config.max_queued_bytes())).into(),
+            table: Table::new(Quota::new(limits)).into(),
             uplink,
             background: Background::new(),
+            inlining: Inlining::All.into(),
+            is_stalled: AtomicBool::new(false),
+            has_budget_recovered: false.into(),
+            recent_errors: Mutex::default(),
+            workers_folder: OnceLock::new(),
+            console: Console::new(),
             home: OnceLock::new(),
         })
     }
@@ -165,6 +197,16 @@ impl Session {
 
     /// Ends a driver's session. Whatever is still pending fails.
     pub(crate) fn shut_down(&self) {
+        // The answer comes after word of every call that has ended or was cancelled by now.
+        if { self.table().driver_calls() } > 0 && self.ask(Query::Status).is_ok() {
+            let unfinished = self.table().driver_calls();
+            if unfinished > 0 {
+                let calls = counted(unfinished, "unfinished call");
+                self.console.notice(&format!(
+                    "the runtime was dropped with {calls}, which it cancels"
+                ));
+            }
+        }
         self.table().end(Error::new(
             ErrorKind::HeadLost,
             "the runtime has been shut down",
@@ -204,12 +246,13 @@ impl Handler for Session {
         while let Some(message) = messages.next() {
             match message {
                 FromHead::Settled(id, settlement) => {
+                    let mut recent_errors = lock(&self.recent_errors);
                     let mut table = self.table();
-                    table.settle(id, settlement);
+                    table.settle(id, recent_errors.expand(settlement));
                     while let Some((id, settlement)) =
                         messages.next_if_map(FromHead::into_settlement)
                     {
-                        table.settle(id, settlement);
+                        table.settle(id, recent_errors.expand(settlement));
                     }
                 }
                 FromHead::Worker(order) => {
@@ -218,10 +261,22 @@ impl Handler for Session {
                     self.worker().obey(&mut std::iter::once(order).chain(rest));
                     had_orders = true;
                 }
+                FromHead::Inline(inlining) => {
+                    *lock(&self.inlining) = inlining;
+                    self.table().set_inlining(inlining);
+                    self.has_budget_recovered
+                        .store(inlining == Inlining::All, Relaxed);
+                }
+                // By now the values that filled the budget have been dropped here too.
+                FromHead::Heartbeat if self.has_budget_recovered.swap(false, Relaxed) => {
+                    self.background.run(heap::give_back)
+                }
+                FromHead::Overdraft(watch) => self.table().overdraw(watch),
                 FromHead::Holder(order) => self.obey(order),
                 FromHead::ActorLeft(actor) => self.table().disown(actor),
                 FromHead::Answer(ticket, answer) => self.table().answer(ticket, *answer),
-                FromHead::Notice(text) => warn(format_args!("dista: {text}")),
+                FromHead::Notice(text) => self.console.notice(&text),
+                FromHead::Printed(worker, printed) => self.console.show(worker, printed),
                 FromHead::Heartbeat | FromHead::Supervisor(_) => {}
             }
         }

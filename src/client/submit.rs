@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use super::argument::Binding;
 use super::object_ref::Claim;
-use super::table::Charge;
+use super::table::{Account, Size};
 use super::{Argument, Client, ObjectRef};
 use crate::codec::{self, Data, Fault, Scratch, Sink};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{ActorId, CallId, ObjectId};
+use crate::logging;
 use crate::protocol::{
-    Call, FunctionId, MAX_INLINE_BYTES, MAX_INPUTS, MAX_RESULTS, Shape, Target, ToHead,
+    Call, FunctionId, MAX_INLINE_BYTES, MAX_INPUTS, MAX_RESULTS, Options, Shape, TINY_BYTES,
+    Target, ToHead,
 };
 
 /// A caller that submits faster than this shares one write among its calls.
@@ -25,6 +27,7 @@ pub struct Submission<'a> {
     /// Large arguments, which are put for the length of this call.
     stored: Vec<Claim>,
     stored_bytes: u64,
+    has_relative_path: bool,
     error: Option<Error>,
 }
 
@@ -38,6 +41,7 @@ impl<'a> Submission<'a> {
             inputs: Vec::new(),
             stored: Vec::new(),
             stored_bytes: 0,
+            has_relative_path: false,
             error: None,
         }
     }
@@ -54,13 +58,19 @@ impl<'a> Submission<'a> {
         &mut self,
         write: impl FnOnce(&mut Sink<'v>) -> Result<(), Fault>,
     ) {
-        let bound = codec::encode::<T>(write).and_then(|value| match value.len() {
-            len @ ..=MAX_INLINE_BYTES => {
-                Binding::Bytes.write(len, &mut self.arguments);
-                value.append_to(&mut self.arguments);
-                Ok(())
+        let bound = codec::encode::<T>(write).and_then(|value| {
+            self.client.session.check_paths(&value)?;
+            self.has_relative_path |= value.dependent_path().is_some();
+            match value.len() {
+                len @ ..=MAX_INLINE_BYTES
+                    if len <= TINY_BYTES || self.client.may_inline_argument() =>
+                {
+                    Binding::Bytes.write(len, &mut self.arguments);
+                    value.append_to(&mut self.arguments);
+                    Ok(())
+                }
+                _ => self.bind_stored(&value),
             }
-            _ => self.bind_stored(&value),
         });
         self.note(bound);
     }
@@ -152,6 +162,7 @@ impl<'a> Submission<'a> {
             arguments,
             mut inputs,
             stored_bytes,
+            has_relative_path,
             error,
             ..
         } = self;
@@ -169,25 +180,18 @@ impl<'a> Submission<'a> {
             Claim::new(session, id)
         });
 
-        // A task that blocked here could be holding up the very calls that it waits for.
-        let charge = match (target, parent) {
-            (Target::Task(_) | Target::Method(_), None) => {
-                let inline_bytes = arguments.len() + size_of_val(&inputs[..]);
-                Charge::Call {
-                    argument_bytes: inline_bytes as u64 + stored_bytes,
-                }
-            }
-            _ => Charge::Free,
-        };
         let count = target.results();
         let id = CallId::of_first_result(client.ids.take(count));
-        if !session.table().try_insert(id, count, charge, None) {
-            session.wait_forever(|waker| {
-                session
-                    .table()
-                    .try_insert(id, count, charge, Some(waker))
-                    .then_some(())
-            });
+        let size = Size {
+            inline: (arguments.len() + size_of_val(&inputs[..])) as u32,
+            stored: stored_bytes,
+        };
+        let mut charge = Account::for_call(id, target, *parent).map(|account| (account, size));
+        while let Err(watch) = { session.table().try_insert(id, count, charge) } {
+            // A task that cannot wait goes on.
+            if !client.await_room(watch, None) {
+                charge = None;
+            }
         }
         if let Some(scope) = &client.scope {
             scope.add_call(id.first_result(), session);
@@ -199,7 +203,11 @@ impl<'a> Submission<'a> {
             function,
             arguments: arguments[..].into(),
             inputs,
-            options: *options,
+            options: Options {
+                verbosity: parent.map_or_else(logging::verbosity, |_| options.verbosity),
+                has_relative_path,
+                ..*options
+            },
             parent: *parent,
         };
         session

@@ -4,13 +4,14 @@
 
 use rustc_hash::FxHashMap;
 
-pub(crate) use super::quota::{Charge, Quota};
+use super::quota::Receipt;
+pub(crate) use super::quota::{Account, Limits, Quota, Size};
 pub(crate) use super::watch::{Goal, Sleeper};
 use super::watch::{Watch, Watcher};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{ActorId, CallId, IdMap, ObjectId, Owner};
+use crate::id::{ActorId, CallId, IdMap, ObjectId};
 use crate::net::uplink::Waker;
-use crate::protocol::{Answer, Settlement, Ticket, Value, Wait};
+use crate::protocol::{Answer, Inlining, Settlement, Ticket, Value, Wait};
 
 pub(crate) struct Table {
     slots: IdMap<ObjectId, Slot>,
@@ -27,7 +28,7 @@ pub(crate) struct Table {
 enum Slot {
     Pending {
         is_wanted: bool,
-        charge: Charge,
+        receipt: Receipt,
         watcher: Option<Watcher>,
     },
     Settled(Result<Value>),
@@ -57,36 +58,73 @@ impl Table {
         self.woken.drain(..)
     }
 
-    /// Records a call with `count` results. If the quota is full it does not, and leaves `waker`.
+    /// Records a call with `count` results. If its account is full, this opens a watch for
+    /// [room](Goal::Room) instead.
     #[inline]
     pub(crate) fn try_insert(
         &mut self,
         call: CallId,
         count: u32,
-        mut charge: Charge,
-        waker: Option<&Waker>,
-    ) -> bool {
+        charge: Option<(Account, Size)>,
+    ) -> Result<(), Ticket> {
         if let Some(error) = self.ended.clone() {
             for id in call.results(count) {
                 self.insert_settled(id, Err(error.clone()));
             }
-            return true;
+            return Ok(());
         }
-        if !self.quota.try_add(charge, waker) {
-            return false;
+        let mut receipt = Receipt::Free;
+        if let Some((account, size)) = charge {
+            let is_unfinished = |id| matches!(self.slots.get(id), Some(Slot::Pending { .. }));
+            let charged = self.quota.charge(account, call, size, is_unfinished);
+            receipt = charged.ok_or_else(|| self.watch_for_room(account))?;
         }
         for id in call.results(count) {
-            let charge = std::mem::replace(&mut charge, Charge::Free);
+            let receipt = std::mem::replace(&mut receipt, Receipt::Free);
             self.slots.insert(
                 id,
                 Slot::Pending {
                     is_wanted: true,
-                    charge,
+                    receipt,
                     watcher: None,
                 },
             );
         }
-        true
+        Ok(())
+    }
+
+    fn watch_for_room(&mut self, account: Account) -> Ticket {
+        let ticket = self.ticket();
+        let spare = self.quota.block(account, ticket);
+        self.watches
+            .insert(ticket, Watch::for_room(account, spare as usize));
+        ticket
+    }
+
+    /// A watch for room, if the driver has spent its share of the head's budget.
+    pub(super) fn watch_for_share(&mut self) -> Option<Ticket> {
+        self.quota
+            .has_driver_spent_its_share()
+            .then(|| self.watch_for_room(Account::Driver))
+    }
+
+    /// The head has found that a wait for room would never end.
+    pub(crate) fn overdraw(&mut self, watch: Ticket) {
+        if let Some(watch) = self.watches.get_mut(&watch)
+            && let Some(account) = watch.account()
+        {
+            self.quota.overdraw(account);
+            watch.make_room(&mut self.woken);
+        }
+    }
+
+    pub(crate) fn set_inlining(&mut self, inlining: Inlining) {
+        self.quota.set_inlining(inlining);
+    }
+
+    /// How many of the driver's own tasks and methods are unfinished.
+    pub(super) fn driver_calls(&self) -> u64 {
+        self.quota.driver_calls()
     }
 
     pub(crate) fn insert_settled(&mut self, id: ObjectId, outcome: Result<Value>) {
@@ -109,13 +147,14 @@ impl Table {
                     is_wanted: false, ..
                 },
             ) => Ok(Value::Inline(Default::default())),
+            (Settlement::FailedAgain { .. }, _) => unreachable!("the session has expanded it"),
             (Settlement::Released, _) => Err(Error::released(id)),
         };
         let has_failed = outcome.is_err();
         let before = std::mem::replace(slot, Slot::Settled(outcome));
         let Slot::Pending {
             is_wanted,
-            charge,
+            receipt,
             watcher,
         } = before
         else {
@@ -124,8 +163,12 @@ impl Table {
         if !is_wanted {
             self.slots.remove(id);
         }
-        self.woken
-            .extend(self.quota.remove(charge).map(Sleeper::Thread));
+        self.quota.refund(receipt, |watch| {
+            self.watches
+                .get_mut(&watch)
+                .expect("an open watch")
+                .make_room(&mut self.woken);
+        });
         self.notify(watcher, has_failed);
     }
 
@@ -229,12 +272,18 @@ impl Table {
         has_deadline: bool,
     ) -> Wait {
         let state = &self.watches[&watch];
-        let results = ids
-            .take_while(|_| !state.is_known_to_head())
-            .filter(|&id| self.is_pending(id));
+        let results = match state.account() {
+            Some(account) => self
+                .quota
+                .results(account)
+                .filter(|&id| self.is_unfinished(id))
+                .collect(),
+            None if state.is_known_to_head() => Vec::new(),
+            None => ids.filter(|&id| self.is_pending(id)).collect(),
+        };
         Wait {
             watch,
-            results: results.collect(),
+            results,
             until: state.until(goal, has_deadline),
         }
     }
@@ -253,9 +302,11 @@ impl Table {
 
     /// Returns whether the head knows of the watch.
     pub(crate) fn unwatch(&mut self, watch: Ticket) -> bool {
-        self.watches
-            .remove(&watch)
-            .is_some_and(|watch| watch.is_known_to_head())
+        let state = self.watches.remove(&watch).expect("an open watch");
+        if let Some(account) = state.account() {
+            self.quota.unblock(account, watch);
+        }
+        state.is_known_to_head()
     }
 
     fn watch_mut(&mut self, watch: Ticket) -> &mut Watch {
@@ -309,9 +360,9 @@ impl Table {
         let why = Error::new(ErrorKind::ActorDied, "this actor has ended");
         let unfinished = self
             .slots
-            .iter()
+            .in_namespace(actor.into())
             .map(|(id, _)| id)
-            .filter(|&id| id.owner() == Owner::Actor(actor) && self.is_unfinished(id));
+            .filter(|&id| self.is_unfinished(id));
         for id in unfinished.collect::<Vec<_>>() {
             self.settle(id, Settlement::Failed(why.clone()));
         }
@@ -342,9 +393,15 @@ mod tests {
 
     #[test]
     fn waits_that_overlap_leave_no_watchers_behind() {
-        let mut table = Table::new(Quota::new(1, 1));
+        let mut table = Table::new(Quota::new(Limits {
+            calls: 1,
+            bytes: 1,
+            inline_bytes: 1,
+        }));
         let id = Namespace::from(PeerId::from_number(1)).object(0);
-        assert!(table.try_insert(CallId::of_first_result(id), 1, Charge::Free, None));
+        table
+            .try_insert(CallId::of_first_result(id), 1, None)
+            .unwrap();
         let mut open = table.watch([id].into_iter());
         for _ in 0..100 {
             let ended = std::mem::replace(&mut open, table.watch([id].into_iter()));

@@ -79,7 +79,9 @@ impl<'a, T> OpenWatch<'a, T> {
         if let Err(refusal) = self.wait(Goal::Count(count), deadline) {
             self.give_up(&refusal);
         }
-        self.client.session.table().take_finished(self.ticket)
+        let finished = self.client.session.table().take_finished(self.ticket);
+        self.client.session.console.catch_up(deadline);
+        finished
     }
 
     /// The caller has no error to return, so the unfinished calls fail with it, for good.
@@ -113,6 +115,18 @@ fn after(limit: Option<Duration>) -> Option<Instant> {
 }
 
 impl Client {
+    /// Waits on a watch for room, and closes it. Returns whether the wait was allowed, and ended in time.
+    pub(super) fn await_room(&self, ticket: Ticket, limit: Option<Duration>) -> bool {
+        let watch = OpenWatch::<()> {
+            client: self,
+            refs: &[],
+            ticket,
+            waiter: self.running_call(),
+        };
+        watch.wait(Goal::Room, after(limit)).is_ok()
+            && self.session.table().has_met(ticket, Goal::Room)
+    }
+
     /// Waits for a result and returns its value. This can be repeated.
     pub fn get<T>(&self, result: &ObjectRef<T>) -> Result<T> {
         self.decode(result, self.outcome(result, None)?)
@@ -223,11 +237,16 @@ impl Client {
         limit: Option<Duration>,
     ) -> Result<Value> {
         let id = result.claim.id_in(&self.session)?;
-        if let Some(outcome) = self.session.table().outcome(id) {
+        let known = self.session.table().outcome(id);
+        if let Some(outcome) = known {
+            self.session.console.catch_up(after(limit));
             return outcome;
         }
-        OpenWatch::new(self, std::slice::from_ref(result)).wait(Goal::Count(1), after(limit))?;
-        self.session.table().outcome(id).unwrap_or_else(|| {
+        let deadline = after(limit);
+        OpenWatch::new(self, std::slice::from_ref(result)).wait(Goal::Count(1), deadline)?;
+        let outcome = self.session.table().outcome(id);
+        self.session.console.catch_up(deadline);
+        outcome.unwrap_or_else(|| {
             let text = format!(
                 "timed out after {:?} waiting for result {id}",
                 limit.unwrap_or_default()

@@ -1,5 +1,6 @@
 //! A set of results that someone is waiting on.
 
+use super::quota::Account;
 use crate::id::CallId;
 use crate::net::uplink::Waker;
 use crate::protocol::{Ticket, Until, WaitEnd};
@@ -14,6 +15,8 @@ pub(super) struct Watch {
     thread: Option<Waker>,
     call: Option<CallId>,
     is_known_to_head: bool,
+    /// For a watch that is not on results: the full account, and whether it has room again.
+    room: Option<(Account, bool)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +24,7 @@ pub(crate) enum Goal {
     /// This many have finished, beyond those that were taken.
     Count(usize),
     AllOrFailure,
+    Room,
 }
 
 /// Someone whose wait has ended.
@@ -40,7 +44,25 @@ impl Watch {
             thread: None,
             call: None,
             is_known_to_head: false,
+            room: None,
         }
+    }
+
+    /// There is room once only `spare` of the account's calls are unfinished.
+    pub(super) fn for_room(account: Account, spare: usize) -> Self {
+        Self {
+            room: Some((account, false)),
+            ..Self::new(spare)
+        }
+    }
+
+    pub(super) fn account(&self) -> Option<Account> {
+        Some(self.room?.0)
+    }
+
+    pub(super) fn make_room(&mut self, woken: &mut Vec<Sleeper>) {
+        self.room = self.account().map(|account| (account, true));
+        self.wake(woken);
     }
 
     pub(super) fn is_known_to_head(&self) -> bool {
@@ -51,6 +73,7 @@ impl Watch {
         match goal {
             Goal::Count(count) => self.finished.len() >= count,
             Goal::AllOrFailure => self.pending == 0 || self.has_failure,
+            Goal::Room => self.room.is_some_and(|(_, has_room)| has_room),
         }
     }
 
@@ -62,6 +85,7 @@ impl Watch {
                 Until::Pending((self.pending + self.finished.len() - count) as u32)
             }
             Goal::AllOrFailure => Until::FirstError,
+            Goal::Room => Until::Room(self.pending as u32),
         }
     }
 

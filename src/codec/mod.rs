@@ -26,6 +26,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::fault::Fault;
 pub use self::json::Json;
+pub(crate) use self::pages::page_bytes;
 pub use self::sink::Sink;
 pub(crate) use self::sink::{Append, Scratch};
 pub use self::source::Source;

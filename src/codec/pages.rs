@@ -1,23 +1,29 @@
-//! Room for large values. Filling new memory is mostly page faults, and a huge page takes one
-//! where small ones take 512.
+//! Room for large values. Filling new memory is mostly page faults, and asking for all of the pages
+//! at once saves them.
+//!
+//! Huge pages would save more. But that advice stays with the addresses, and whatever a task later
+//! puts there would take 2 MiB for each byte that it touches.
 
-use nix::libc::{MADV_HUGEPAGE, madvise};
+use nix::libc::{_SC_PAGESIZE, MADV_POPULATE_WRITE, madvise, sysconf};
 
-const PAGE_BYTES: usize = 4 << 10;
-/// Less than this may hold no whole huge page.
+/// Less than this is likely to reuse memory that has its pages.
 const LARGE_BYTES: usize = 4 << 20;
+
+pub(crate) fn page_bytes() -> usize {
+    // SAFETY: this only reads a constant of the system.
+    unsafe { sysconf(_SC_PAGESIZE) as usize }
+}
 
 /// As [`Vec::reserve`], for a caller that is about to fill the room.
 #[inline]
 pub(super) fn reserve<T>(items: &mut Vec<T>, count: usize) {
     items.reserve(count);
-    if count * size_of::<T>() >= LARGE_BYTES {
-        // The advice covers the whole vector. Advice for a part would split its mapping, and
-        // growing the vector would then copy it.
-        let start = items.as_mut_ptr().cast::<u8>();
-        let before = start.addr() % PAGE_BYTES;
-        let len = before + items.capacity() * size_of::<T>();
-        // SAFETY: this advice changes no byte, of the vector or of what shares its outer pages.
-        unsafe { madvise(start.wrapping_sub(before).cast(), len, MADV_HUGEPAGE) };
+    let len = count * size_of::<T>();
+    if len >= LARGE_BYTES {
+        let start = items.spare_capacity_mut().as_mut_ptr().cast::<u8>();
+        let before = start.addr() % page_bytes();
+        let first_page = start.wrapping_sub(before).cast();
+        // SAFETY: this changes no byte, of the vector or of what shares its outer pages.
+        unsafe { madvise(first_page, before + len, MADV_POPULATE_WRITE) };
     }
 }

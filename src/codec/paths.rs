@@ -1,7 +1,7 @@
 //! Paths that are not UTF-8, which serde refuses.
 //!
-//! Such a path is written as a string would be: its length, then its bytes. These functions run
-//! only after serde's own way has failed, so every other value is encoded as if they did not exist.
+//! Such a path is written as a string would be: its length, then its bytes. Every other value
+//! is encoded as if these functions did not exist.
 
 use std::any::{TypeId, type_name};
 use std::borrow::Cow;
@@ -14,20 +14,10 @@ use std::sync::Arc;
 
 use serde::de::Visitor;
 
-use super::{Fault, Sink, Source};
+use super::{Fault, Source};
 
-/// Writes `value` if it is a path. Otherwise it gives back `refusal`, which is serde's.
-#[cold]
-pub(super) fn write<T: ?Sized>(
-    value: &T,
-    sink: &mut Sink<'_>,
-    refusal: Fault,
-) -> Result<(), Fault> {
-    sink.path(as_path(value).ok_or(refusal)?);
-    Ok(())
-}
-
-fn as_path<T: ?Sized>(value: &T) -> Option<&Path> {
+#[inline]
+pub(super) fn as_path<T: ?Sized>(value: &T) -> Option<&Path> {
     // A collection hands its elements to serde by reference.
     macro_rules! try_types {
         (@one $type:ty) => {

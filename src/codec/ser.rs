@@ -25,10 +25,11 @@ struct Writer<'s, 'a> {
 impl<'s, 'a> Writer<'s, 'a> {
     #[inline]
     fn value<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
-        match value.serialize(&mut *self) {
-            Ok(()) => Ok(()),
-            Err(refusal) => paths::write(value, self.sink, refusal),
+        if let Some(path) = paths::as_path(value) {
+            self.sink.path(path);
+            return Ok(());
         }
+        value.serialize(self)
     }
 
     #[inline]

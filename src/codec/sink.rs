@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::numbers::Numbers;
 use super::pages;
+use crate::linux::descriptors::{is_output, named_by};
 use crate::protocol::Payload;
 
 /// A smaller piece is cheaper to copy than to keep track of.
@@ -89,6 +90,7 @@ pub struct Sink<'a> {
     /// Large pieces, each with the position in `copied` where it belongs.
     splices: Vec<(usize, Piece<'a>)>,
     spliced_bytes: usize,
+    dependent_path: Option<Box<Path>>,
 }
 
 impl<'a> Sink<'a> {
@@ -98,6 +100,7 @@ impl<'a> Sink<'a> {
             copied: Scratch::new(),
             splices: Vec::new(),
             spliced_bytes: 0,
+            dependent_path: None,
         }
     }
 
@@ -132,6 +135,17 @@ impl<'a> Sink<'a> {
     /// Appends what a `PathBuf` would.
     pub(crate) fn path(&mut self, path: &Path) {
         self.scalar(path.as_os_str().as_encoded_bytes());
+        let is_descriptor = named_by(path).is_some_and(|number| !is_output(number));
+        if is_descriptor || path.is_relative() && self.dependent_path.is_none() {
+            self.dependent_path = Some(path.into());
+        }
+    }
+
+    /// A path in the value whose file depends on the process that opens it: one that names a
+    /// descriptor, or else the first relative one.
+    #[inline]
+    pub(crate) fn dependent_path(&self) -> Option<&Path> {
+        self.dependent_path.as_deref()
     }
 
     /// Appends what a `Vec` of these numbers would.

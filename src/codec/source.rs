@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::Fault;
 use crate::protocol::Payload;
 
-/// Page-aligned bytes that stay as they are while anyone has a clone. A batch can point into them.
+/// Aligned bytes that stay as they are while anyone has a clone. A batch can point into them.
 pub(crate) type Shared = Arc<dyn AsRef<[u8]> + Send + Sync + RefUnwindSafe>;
 
 /// A value's bytes, at hand in this process.

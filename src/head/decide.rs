@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use super::Head;
-use super::actors::Surroundings;
-use super::demand::Graph;
+use super::actors::{Actor, Surroundings};
+use super::budget::Usage;
+use super::demand::{Graph, Rank};
 use super::members::Departure;
 use super::placement::{Census, PoolId, Prospect, Worker};
 use super::route::tables;
+use super::settings::Limits;
+use crate::protocol::FromHead;
 
 impl Head {
     pub(super) fn decide(&mut self) {
@@ -24,6 +27,8 @@ impl Head {
         self.demand
             .break_deadlock(self.now, graph, &mut self.effects);
         self.advance_actors();
+        self.feed_starved_actors();
+        self.review_budget();
 
         let pools = self.placement.pools();
         for &pool in &pools {
@@ -51,6 +56,43 @@ impl Head {
         };
         self.jobs.hint(self.now, starvation, &mut self.effects);
         self.effects.shrink();
+    }
+
+    /// An actor that is behind may have to wait for a feeder that is held back, as when later calls
+    /// have got their inputs first.
+    fn feed_starved_actors(&mut self) {
+        if self.backlogs.behind().next().is_none() {
+            return;
+        }
+        let behind = self
+            .backlogs
+            .behind()
+            .filter_map(|actor| self.actors.get(actor));
+        let starved = behind.flat_map(Actor::starved_calls).collect();
+        let graph = Graph {
+            calls: &self.calls,
+            objects: &self.objects,
+            actors: &self.actors,
+        };
+        self.demand
+            .raise(starved, Rank::LOWEST, graph, &mut self.effects);
+        self.route_effects();
+    }
+
+    fn review_budget(&mut self) {
+        let usage = Usage {
+            results: self.objects.inline_bytes(),
+            arguments: self.calls.totals().queued_bytes,
+        };
+        if let Some(inlining) = self.budget.update(usage) {
+            self.members
+                .broadcast(&FromHead::Inline(inlining), &mut self.effects);
+        }
+    }
+
+    /// Whether the heap is worth giving back.
+    pub(super) fn take_recovery(&mut self) -> bool {
+        self.budget.take_recovery()
     }
 
     fn schedule(&mut self, pool: PoolId) {
@@ -81,13 +123,20 @@ impl Head {
     fn advance_actors(&mut self) {
         self.route_effects();
         while let Some((actor, job)) = self.actors.next_dirty() {
+            // All the logs together stay within a budget's worth.
+            let limits = self.settings.limits;
+            let share = limits.budget_bytes / self.actors.len() as u64;
+            let limits = Limits {
+                snapshot_at_bytes: limits.snapshot_at_bytes.min(share),
+                ..limits
+            };
             let surroundings = Surroundings {
                 objects: &self.objects,
                 costs: self.placement.costs(self.jobs[job].pool()),
                 is_wanted: &|call| self.calls.contains(call),
                 is_congested: self.placement.is_congested(job),
                 pipeline: self.settings.pipeline,
-                limits: &self.settings.limits,
+                limits: &limits,
             };
             self.actors.advance(actor, surroundings, &mut self.effects);
             self.route_effects();
@@ -96,7 +145,7 @@ impl Head {
 
     fn advance_drains(&mut self, pool: PoolId) {
         let holds_values =
-            |worker| self.objects.held_by(worker).len() + self.moves.incoming(worker) > 0;
+            |worker| self.objects.count_held_by(worker) + self.moves.incoming(worker) > 0;
         let is_replaced = self.provisioner.is_some();
         let draining =
             self.placement
@@ -132,8 +181,14 @@ impl Head {
         let Some((provisioner, census)) = self.provisioner.as_mut().zip(census) else {
             return Prospect::Unknown;
         };
-        if provisioner.provide(&census, self.actors.len(), &mut self.effects)
-            && self.placement.retire_one(&self.objects)
+        let has_work = self.calls.totals().ready > 0 || census.unplaced_actors > 0;
+        if provisioner.provide(
+            &census,
+            self.actors.len(),
+            has_work,
+            self.now,
+            &mut self.effects,
+        ) && self.placement.retire_one(&self.objects)
         {
             self.effects.wake_at(self.now);
         }

@@ -60,9 +60,10 @@ impl Head {
             ("objects", self.objects.len() == 0),
             ("moves", self.moves.is_empty()),
             ("probes", self.probes.is_empty()),
+            ("backlogs", self.backlogs.is_empty()),
             ("demand", self.demand.is_empty()),
             ("placement", self.placement.is_at_rest()),
-            ("actors", self.actors.is_empty()),
+            ("actors", self.actors.has_no_records()),
             ("checkpoints", self.checkpoints.undeleted().next().is_none()),
         ];
         tables

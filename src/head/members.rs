@@ -1,5 +1,6 @@
 //! Who is connected, and whether they still answer.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::effect::Effects;
 use crate::id::{JobId, PeerId};
-use crate::protocol::{BEATS_PER_KEEPALIVE, FromHead};
+use crate::protocol::{BEATS_PER_KEEPALIVE, FromHead, Omission, Printed};
 
 pub(super) struct Members {
     peers: FxHashMap<PeerId, Member>,
@@ -22,6 +23,8 @@ struct Member {
     silent_beats: Option<u32>,
     /// It is not reading what the head sends.
     is_congested: bool,
+    /// The lines of its tasks' output that were dropped meanwhile.
+    omitted_lines: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +35,13 @@ pub(super) enum Role {
     Worker,
     Admin,
     Supervisor,
+}
+
+impl Role {
+    /// Whether it reads messages that it has not asked for.
+    pub(super) fn listens(self) -> bool {
+        !matches!(self, Self::Admin | Self::Supervisor)
+    }
 }
 
 /// How a peer went.
@@ -66,6 +76,7 @@ impl Members {
             role,
             silent_beats: owes_heartbeats.then_some(0),
             is_congested: false,
+            omitted_lines: 0,
         };
         self.peers.insert(peer, member);
     }
@@ -97,6 +108,43 @@ impl Members {
         }
     }
 
+    /// Sends `message` to every driver and worker.
+    pub(super) fn broadcast(&self, message: &FromHead, effects: &mut Effects) {
+        let listening = self
+            .peers
+            .iter()
+            .filter(|(_, member)| member.role.listens());
+        for peer in listening.map(|(&peer, _)| peer).collect::<BTreeSet<_>>() {
+            effects.send(peer, message.clone());
+        }
+    }
+
+    /// Passes a worker's output on to `driver`, or counts it if the driver is not reading.
+    pub(super) fn pass_on(
+        &mut self,
+        worker: PeerId,
+        driver: PeerId,
+        printed: Printed,
+        effects: &mut Effects,
+    ) {
+        match self.peers.get_mut(&driver) {
+            Some(member) if member.is_congested => member.omitted_lines += printed.lines(),
+            _ => effects.send(driver, FromHead::Printed(Some(worker), printed)),
+        }
+    }
+
+    /// Tells a driver that reads again how much output it has missed.
+    pub(super) fn report_omitted(&mut self, driver: PeerId, effects: &mut Effects) {
+        if let Some(member) = self.peers.get_mut(&driver)
+            && !member.is_congested
+            && member.omitted_lines > 0
+        {
+            let count = std::mem::take(&mut member.omitted_lines);
+            let omitted = Printed::Omitted(count, Omission::SlowDriver);
+            effects.send(driver, FromHead::Printed(None, omitted));
+        }
+    }
+
     /// Sends heartbeats if they are due. Returns the peers that have been silent for too long.
     pub(super) fn beat(&mut self, now: Duration, effects: &mut Effects) -> Vec<PeerId> {
         let mut silent = Vec::new();
@@ -111,8 +159,7 @@ impl Members {
                         silent.push(peer);
                     }
                 }
-                let listens = !matches!(member.role, Role::Admin | Role::Supervisor);
-                if listens && !member.is_congested {
+                if member.role.listens() && !member.is_congested {
                     effects.send(peer, FromHead::Heartbeat);
                 }
             }

@@ -13,6 +13,8 @@
 //! events, [`route`] for effects, and [`decide`] for handing out work.
 
 mod actors;
+mod backlog;
+mod budget;
 mod calls;
 mod checkpoints;
 mod decide;
@@ -40,6 +42,8 @@ mod submit;
 use std::time::Duration;
 
 use self::actors::Actors;
+use self::backlog::Backlogs;
+use self::budget::Budget;
 use self::calls::Calls;
 use self::checkpoints::Checkpoints;
 use self::demand::Demand;
@@ -92,6 +96,8 @@ pub(crate) struct Head {
     demand: Demand,
     placement: Placement,
     actors: Actors,
+    backlogs: Backlogs,
+    budget: Budget,
     checkpoints: Checkpoints,
     /// Only local mode has one.
     provisioner: Option<Provisioner>,
@@ -113,6 +119,8 @@ impl Head {
             demand: Demand::default(),
             placement: Placement::new(settings.pipeline, limits),
             actors: Actors::default(),
+            backlogs: Backlogs::new(limits.backlog_bytes),
+            budget: Budget::new(limits.budget_bytes),
             checkpoints: Checkpoints::default(),
             provisioner: settings.local_workers.map(Provisioner::new),
             history: History::new(limits),

@@ -84,7 +84,7 @@ impl Moves {
         effects: &mut Effects,
     ) {
         match (
-            objects.stored(id).filter(|it| it.holder.peer != to),
+            objects.stored(id).filter(|it| it.holder().peer != to),
             self.under_way.get_mut(&id),
         ) {
             (None, _) => report(id, purpose, Ok(()), objects, effects),
@@ -113,8 +113,8 @@ impl Moves {
         {
             return;
         }
-        let mut held = objects.held_by(from);
-        while held.len() > 0 {
+        let mut held = objects.held_by(from).peekable();
+        while held.peek().is_some() {
             let Some(target) = self.least_busy(targets, now, objects, effects) else {
                 return;
             };

@@ -13,8 +13,8 @@ use super::placement::{PoolId, Worker};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{JobId, PeerId};
 use crate::protocol::{
-    self, Abandonment, Activity, Build, Dismissal, Hello, HolderOrder, Pid, Timing, Welcome,
-    WorkerOrder,
+    self, Abandonment, Activity, Build, Dismissal, FromHead, Hello, HolderOrder, Inlining, Pid,
+    Timing, Welcome, WorkerOrder,
 };
 
 /// How many functions the report of a worker's death names.
@@ -25,10 +25,15 @@ impl Head {
         let welcome = Welcome {
             keepalive: self.settings.keepalive,
             now: self.now,
+            budget_share: self.settings.limits.budget_bytes / 4,
         };
-        let admission = self
-            .enter(peer, role)
-            .map(|role| self.members.add(peer, role));
+        let admission = self.enter(peer, role).map(|role| {
+            self.members.add(peer, role);
+            if role.listens() && self.budget.inlining() != Inlining::All {
+                self.effects
+                    .send(peer, FromHead::Inline(self.budget.inlining()));
+            }
+        });
         self.effects
             .output
             .admissions
@@ -95,6 +100,7 @@ impl Head {
 
     pub(super) fn set_congested(&mut self, peer: PeerId, is_congested: bool) {
         if let Some(job) = self.members.set_congested(peer, is_congested) {
+            self.members.report_omitted(peer, &mut self.effects);
             self.placement.set_congested(job, is_congested);
             self.actors.touch_all_of(job, &mut self.effects);
         }
@@ -116,13 +122,29 @@ impl Head {
             .is_some_and(|(provisioner, worker)| provisioner.kill(worker.pid(), &mut self.effects))
     }
 
-    pub(super) fn process_exited(&mut self, pid: Pid, signal: Option<i32>) {
+    pub(super) fn process_exited(
+        &mut self,
+        pid: Pid,
+        signal: Option<i32>,
+        failure: Option<String>,
+    ) {
         let Some(provisioner) = &mut self.provisioner else {
             return;
         };
-        provisioner.exited(pid);
-        if let Some(worker) = self.placement.worker_with_pid(pid) {
+        let had_joined = provisioner.exited(pid);
+        let worker = self.placement.worker_with_pid(pid);
+        let was_in_setup = worker
+            .and_then(|worker| self.placement.worker(worker))
+            .is_some_and(Worker::has_died_in_setup);
+        if let Some(worker) = worker {
             self.remove_peer(worker, Departure::Died { signal });
+        }
+        match failure {
+            Some(why) if !had_joined => self.placement.start_failed(&why),
+            Some(why) if was_in_setup && signal.is_none() => {
+                self.placement.explain_setup_death(&why)
+            }
+            _ => {}
         }
     }
 
@@ -158,10 +180,8 @@ impl Head {
         let worker = self.placement.remove_worker(id, &how);
         self.checkpoints.worker_left(id, worker.pool());
 
-        // Some task must be charged, or one that crashes by way of others could run for ever.
-        let has_suspect = worker
-            .attempts()
-            .any(|(call, attempt)| !attempt.is_waiting() && self.calls.contains(call));
+        // A cancelled task that still runs is a suspect too, though nothing is left to charge.
+        let has_suspect = worker.attempts().any(|(_, attempt)| !attempt.is_waiting());
         let loss = Error::new(ErrorKind::WorkerDied, &how);
         let timing = Timing {
             start_nanos: self.now.as_nanos() as u64,
@@ -195,11 +215,13 @@ impl Head {
                     actor.host_died(departure, &how, effects)
                 });
         }
-        self.forget_holder(
-            id,
-            worker.pool(),
-            &format!("{how}{}", while_running(&worker)),
-        );
+        let how = how + &while_running(&worker);
+        if !worker.was_dismissed() {
+            for &job in self.placement.jobs_of(worker.pool()) {
+                self.effects.push(Effect::Notice(job, how.clone()));
+            }
+        }
+        self.forget_holder(id, worker.pool(), &how);
     }
 
     /// A driver or a worker has gone, with its refs and the values that it held.

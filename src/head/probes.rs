@@ -47,7 +47,7 @@ impl Probes {
         let is_there = |&id: &ObjectId| {
             objects
                 .stored(id)
-                .is_some_and(|it| it.holder.peer == holder)
+                .is_some_and(|it| it.holder().peer == holder)
         };
         if question.ids.iter().any(is_there) {
             self.open.entry(holder).or_default().push_back(question);

@@ -1,5 +1,7 @@
 //! In local mode, how many worker processes there should be. The supervisor forks and kills them.
 
+use std::time::Duration;
+
 use rustc_hash::FxHashSet;
 
 use super::effect::Effects;
@@ -7,6 +9,9 @@ use super::placement::Census;
 use crate::error::{Error, Result};
 use crate::id::PeerId;
 use crate::protocol::{Pid, SupervisorOrder};
+
+/// The least time between two attempts, while workers keep failing to start.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Provisioner {
     supervisor: Option<PeerId>,
@@ -16,6 +21,8 @@ pub(super) struct Provisioner {
     joined: FxHashSet<Pid>,
     /// Processes that ended without having joined. A hello of theirs may yet be read.
     ended_early: FxHashSet<Pid>,
+    /// When the next attempt may be made, while workers keep failing to start.
+    retry_at: Duration,
 }
 
 impl Provisioner {
@@ -27,6 +34,7 @@ impl Provisioner {
             forking: task_workers,
             joined: FxHashSet::default(),
             ended_early: FxHashSet::default(),
+            retry_at: Duration::ZERO,
         }
     }
 
@@ -51,11 +59,14 @@ impl Provisioner {
         Ok(())
     }
 
-    pub(super) fn exited(&mut self, pid: Pid) {
-        if !self.joined.remove(&pid) {
+    /// Returns whether it had joined.
+    pub(super) fn exited(&mut self, pid: Pid) -> bool {
+        let had_joined = self.joined.remove(&pid);
+        if !had_joined {
             self.ended_early.insert(pid);
             self.forking = self.forking.saturating_sub(1);
         }
+        had_joined
     }
 
     /// Returns whether there is a supervisor to do it.
@@ -76,6 +87,8 @@ impl Provisioner {
         &mut self,
         census: &Census,
         actors: usize,
+        has_work: bool,
+        now: Duration,
         effects: &mut Effects,
     ) -> bool {
         let Some(supervisor) = self.supervisor else {
@@ -91,12 +104,28 @@ impl Provisioner {
             census.unplaced_actors
         };
         while have + self.forking < want || self.forking + census.starting < hosts {
+            if census.is_crash_looping && !(has_work && self.may_retry(census, now, effects)) {
+                break;
+            }
             self.forking += 1;
             effects.send(supervisor, SupervisorOrder::Fork);
         }
         let is_settled =
             census.starting == 0 && census.unplaced_actors == 0 && !census.has_suspects;
         is_settled && census.serving > want
+    }
+
+    /// The cause may pass, so work that wants a worker leads to one more attempt at a time.
+    fn may_retry(&mut self, census: &Census, now: Duration, effects: &mut Effects) -> bool {
+        if self.forking + census.starting > 0 {
+            return false;
+        }
+        if now < self.retry_at {
+            effects.wake_at(self.retry_at);
+            return false;
+        }
+        self.retry_at = now + RETRY_PAUSE;
+        true
     }
 }
 
@@ -112,5 +141,27 @@ mod tests {
         assert_eq!(provisioner.forking, 1);
         // Its number may be used again.
         assert!(provisioner.admit(Pid(7)).is_ok());
+    }
+
+    #[test]
+    fn workers_that_cannot_start_are_forked_only_for_work_and_after_a_pause() {
+        let mut provisioner = Provisioner::new(2);
+        provisioner.set_supervisor(PeerId::from_number(1));
+        provisioner.exited(Pid(1));
+        provisioner.exited(Pid(2));
+        let census = Census {
+            has_failed_setup: true,
+            is_crash_looping: true,
+            ..Census::default()
+        };
+        let mut forks = |has_work, now| {
+            provisioner.provide(&census, 0, has_work, now, &mut Effects::default());
+            std::mem::take(&mut provisioner.forking)
+        };
+        assert_eq!(forks(false, Duration::ZERO), 0);
+        assert_eq!(forks(true, Duration::ZERO), 1);
+        assert_eq!(forks(true, RETRY_PAUSE / 2), 0);
+        assert_eq!(forks(false, RETRY_PAUSE), 0);
+        assert_eq!(forks(true, RETRY_PAUSE), 1);
     }
 }

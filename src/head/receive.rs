@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::Head;
-use super::demand::Graph;
+use super::demand::{Graph, Who};
 use super::effect::Reason;
 use super::history::Entry;
 use super::members::Departure;
@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::{ActorId, CallId, JobId, ObjectId, Owner, PeerId, SnapshotId};
 use crate::protocol::{
     Abandonment, Activity, Answer, Contact, Dismissal, Done, Ending, FunctionId, HolderOrder,
-    HolderReport, NotRun, Query, Saved, Stored, Target, Ticket, Timing, ToHead, Value, Wait,
+    HolderReport, NotRun, Query, Saved, Stored, Target, Ticket, Timing, ToHead, Until, Value, Wait,
     WorkerReport,
 };
 
@@ -37,7 +37,11 @@ impl Head {
             ToHead::Holder(report) => self.hear_holder(from, report),
             ToHead::Worker(_) if self.placement.worker(from).is_none() => {}
             ToHead::Worker(report) => self.hear_worker(from, report),
-            ToHead::Exited { pid, signal } => self.process_exited(pid, signal),
+            ToHead::Exited {
+                pid,
+                signal,
+                failure,
+            } => self.process_exited(pid, signal, failure),
         }
     }
 
@@ -76,7 +80,7 @@ impl Head {
             Query::Drain(address) => {
                 let has_work = |job| self.calls.progress(job).unfinished() > 0;
                 let holds_values =
-                    |worker| self.objects.held_by(worker).len() + self.moves.incoming(worker) > 0;
+                    |worker| self.objects.count_held_by(worker) + self.moves.incoming(worker) > 0;
                 let outcome = self.placement.drain_on_request(
                     &address,
                     has_work,
@@ -160,7 +164,7 @@ impl Head {
         let outcome = copy.map(|copy| {
             if self.objects.stored(id).is_some() {
                 self.objects
-                    .settle(id, Ok(Value::Stored(copy.into())), &mut self.effects);
+                    .settle(id, Ok(Value::Stored(copy)), &mut self.effects);
             } else {
                 self.objects.discard(id, adopter, &mut self.effects);
             }
@@ -205,6 +209,12 @@ impl Head {
                     let entry =
                         self.history_entry(from, spec.job, spec.function, Activity::Fetch, timing);
                     self.history.record(entry, None);
+                }
+            }
+            WorkerReport::Printed(job, printed) => {
+                if let Some(driver) = self.jobs.driver_of(job) {
+                    self.members
+                        .pass_on(from, driver, printed, &mut self.effects);
                 }
             }
             WorkerReport::Draining => self.placement.begin_drain(from, Dismissal::Drained),
@@ -324,15 +334,24 @@ impl Head {
     fn attempt_waits(&mut self, worker: PeerId, call: CallId, wait: Wait) {
         if self.is_attempt(worker, call) {
             let actor = self.actor_running(worker, call);
+            let is_for_room = matches!(wait.until, Until::Room(_));
             let graph = Graph {
                 calls: &self.calls,
                 objects: &self.objects,
                 actors: &self.actors,
             };
-            let rank = self
-                .demand
-                .wait(call, actor, wait, graph, &mut self.effects);
-            self.placement.task_waits(worker, call, rank, self.now);
+            let rank = self.demand.wait(
+                Who {
+                    call,
+                    worker,
+                    actor,
+                },
+                wait,
+                graph,
+                &mut self.effects,
+            );
+            self.placement
+                .task_waits(worker, call, rank, is_for_room, self.now);
         }
     }
 
@@ -344,8 +363,16 @@ impl Head {
                 objects: &self.objects,
                 actors: &self.actors,
             };
-            self.demand
-                .want(call, actor, results, graph, &mut self.effects);
+            self.demand.want(
+                Who {
+                    call,
+                    worker,
+                    actor,
+                },
+                results,
+                graph,
+                &mut self.effects,
+            );
         }
     }
 

@@ -8,7 +8,9 @@ use super::moves::Purpose;
 use super::placement::Turn;
 use crate::error::Error;
 use crate::id::{CallId, PeerId};
-use crate::protocol::{Abandonment, Answer, Ending, FromHead, NotRun, RunKind, Target, Value};
+use crate::protocol::{
+    Abandonment, Answer, Ending, FromHead, Inlining, NotRun, RunKind, Target, Value,
+};
 
 /// Borrows the tables that the placement reads, and leaves the head's other fields free.
 macro_rules! tables {
@@ -17,6 +19,7 @@ macro_rules! tables {
             calls: &$head.calls,
             objects: &$head.objects,
             demand: &$head.demand,
+            backlogs: &$head.backlogs,
         }
     };
 }
@@ -123,6 +126,7 @@ impl Head {
             return;
         };
         if let Some(actor) = call.spec().target.actor(id) {
+            self.backlogs.add(id, actor, call.spec(), &self.objects);
             self.actors
                 .notify(actor, &mut self.effects, |actor, effects| {
                     actor.inputs_ready(id, effects)
@@ -174,6 +178,9 @@ impl Head {
                     .into_iter()
                     .chain([Value::Inline(Default::default())]),
             ),
+            Ending::Failed(error) if self.budget.inlining() != Inlining::All => {
+                self.fail(id, call, Reason::Verbatim(error.shortened()))
+            }
             Ending::Failed(error) => self.fail(id, call, Reason::Verbatim(error)),
             Ending::NotRun(NotRun::Abandoned) => {
                 self.fail(id, call, Reason::Own(Error::cancelled()))
@@ -210,6 +217,7 @@ impl Head {
     fn remove_call(&mut self, id: CallId, has_succeeded: bool) -> Option<Call> {
         self.demand.call_ended(id);
         self.placement.call_ended(id);
+        self.backlogs.call_ended(id);
         self.calls.remove(id, has_succeeded)
     }
 

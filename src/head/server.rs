@@ -11,6 +11,7 @@ use mio::{Events, Interest, Poll, Waker};
 use rustc_hash::FxHashMap;
 
 use super::{Event, Head, Settings};
+use crate::heap;
 use crate::id::PeerId;
 use crate::net::frame::{Fill, FrameReader, FrameWriter};
 use crate::net::gate::Gate;
@@ -18,7 +19,7 @@ use crate::net::handshake::TokenGuard;
 use crate::net::spin::Spinner;
 use crate::net::stream::{Listener, Stream};
 use crate::net::token::Token;
-use crate::protocol::Hello;
+use crate::protocol::{FromHead, Hello, RecentErrors};
 
 const WAKER: mio::Token = mio::Token(usize::MAX);
 /// With this much unread, a driver gets no new results made for it.
@@ -52,6 +53,7 @@ struct Link {
     peer: Option<PeerId>,
     reader: FrameReader,
     writer: FrameWriter,
+    recent_errors: RecentErrors,
     is_readable: bool,
     /// The peer has hung up, and no further event will say so.
     is_ending: bool,
@@ -135,6 +137,9 @@ impl Server {
                 poll(Duration::ZERO)?;
             } else if !spinner.poll(|| poll(Duration::ZERO).unwrap_or(false)) {
                 poll(due.saturating_sub(self.started.elapsed()))?;
+            }
+            if events.is_empty() && self.head.take_recovery() {
+                heap::give_back();
             }
             self.head.apply(Event::Time(self.started.elapsed()));
             for event in &events {
@@ -232,13 +237,16 @@ impl Server {
 
     /// Returns whether the head has news of its own to act on.
     fn write(&mut self) -> bool {
-        for run in self.head.output().messages.chunk_by(|a, b| a.0 == b.0) {
+        for run in self.head.output().messages.chunk_by_mut(|a, b| a.0 == b.0) {
             let Some(token) = self.tokens.get(&run[0].0) else {
                 continue;
             };
             let link = self.links.get_mut(token).expect("a peer's link");
             let was_empty = link.writer.pending_bytes() == 0;
             for (_, message) in run {
+                if let FromHead::Settled(_, settlement) = message {
+                    link.recent_errors.abbreviate(settlement);
+                }
                 link.writer.push(message);
             }
             // A link that was not empty is listed already, or waits for its socket.
@@ -282,6 +290,7 @@ impl Link {
             peer: None,
             reader: FrameReader::default(),
             writer: FrameWriter::default(),
+            recent_errors: RecentErrors::default(),
             is_readable: false,
             is_ending: false,
             is_blocked: false,

@@ -22,6 +22,10 @@ pub(crate) struct Settings {
 /// The head's limits. They are settings so that the simulation can make them small enough to reach.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
+    /// For users' inline results, arguments and errors.
+    pub(crate) budget_bytes: u64,
+    /// With this much input waiting for an actor, the tasks that feed it are held back.
+    pub(crate) backlog_bytes: u64,
     /// With this many waiting tasks, a worker starts only what the newest of them waits for.
     pub(crate) crowded_waiters: usize,
     /// How many deaths of its worker a task survives free of charge, while it only waits.
@@ -47,6 +51,8 @@ pub(crate) struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            budget_bytes: 64 << 20,
+            backlog_bytes: 16 << 20,
             crowded_waiters: 128,
             excused_deaths: 100,
             setup_deaths: 4,

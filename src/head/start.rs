@@ -15,6 +15,7 @@ use crate::net::token::Token;
 use crate::net::{address, http};
 use crate::process::allow_many_descriptors;
 use crate::protocol::Build;
+use crate::shm;
 use crate::util::announce;
 
 /// Serves `build`, or any build, until the head is stopped.
@@ -34,6 +35,8 @@ pub(crate) fn serve_cluster(config: &Config, build: Option<Build>, pipeline: u32
         )
     })?;
     let port = listener.local_addr()?.port();
+    // A handler, because PID 1 ignores a signal that has none.
+    signal_hook::flag::register_conditional_shutdown(SIGTERM, 0, Arc::new(AtomicBool::new(true)))?;
     let server = prepare(
         settings(config, build, pipeline),
         Listener::Tcp(listener),
@@ -48,7 +51,8 @@ pub(crate) fn serve_cluster(config: &Config, build: Option<Build>, pipeline: u32
     Ok(server.run()?)
 }
 
-/// Serves one driver, until it or the supervisor leaves.
+/// Serves one driver, until it or the supervisor leaves. No signal ends it, because the driver may
+/// handle the same signal and go on.
 pub(crate) fn serve_local(
     config: &Config,
     build: &Build,
@@ -80,13 +84,16 @@ fn settings(config: &Config, build: Option<Build>, pipeline: u32) -> Settings {
         keepalive: config.keepalive(),
         has_checkpoint_uri: config.checkpoint_uri.is_some(),
         local_workers: None,
-        limits: Limits::default(),
+        limits: Limits {
+            budget_bytes: config
+                .head_bytes
+                .unwrap_or_else(|| Limits::default().budget_bytes.min(shm::memory_limit() / 32)),
+            ..Limits::default()
+        },
     }
 }
 
 fn prepare(settings: Settings, listener: Listener, token: Token) -> Result<Server> {
     allow_many_descriptors();
-    // A handler, because PID 1 ignores a signal that has none.
-    signal_hook::flag::register_conditional_shutdown(SIGTERM, 0, Arc::new(AtomicBool::new(true)))?;
     Ok(Server::new(settings, listener, token)?)
 }

@@ -23,7 +23,7 @@ impl Head {
         let totals = self.calls.totals();
         // A dead worker is listed until what it had has been dealt with.
         let is_listed = |worker: &&Worker| {
-            worker.is_present() || !worker.is_idle() || self.objects.held_by(worker.id()).len() > 0
+            worker.is_present() || !worker.is_idle() || self.objects.count_held_by(worker.id()) > 0
         };
         Stats {
             tasks_ready: totals.ready + workers().map(Worker::queued).sum::<usize>() as u64,
@@ -138,7 +138,7 @@ impl Head {
         let stored = self
             .placement
             .workers()
-            .map(|worker| self.objects.held_by(worker.id()).len());
+            .map(|worker| self.objects.count_held_by(worker.id()));
         let outcomes = [
             (r#"{outcome="ok"}"#, totals.done),
             (r#"{outcome="error"}"#, totals.failed),

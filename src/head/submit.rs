@@ -133,6 +133,9 @@ impl Head {
             inputs,
             options,
         };
+        if has_inputs {
+            self.backlogs.add(id, actor, &spec, &self.objects);
+        }
         self.actors
             .notify(actor, &mut self.effects, |actor, effects| {
                 actor.accept(id, caller, spec, has_inputs, effects)
@@ -256,7 +259,7 @@ impl Head {
         }
         if let Ok(Value::Stored(stored)) = outcome {
             self.objects
-                .discard(id, stored.holder.peer, &mut self.effects);
+                .discard(id, stored.holder().peer, &mut self.effects);
         }
     }
 }

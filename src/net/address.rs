@@ -5,11 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, T
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use nix::sys::socket::{
-    self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt,
-};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockaddrStorage, sockopt};
 
 use super::stream::Stream;
+use crate::linux::socket::new_stream;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -32,7 +31,7 @@ fn listen_on(address: SocketAddr) -> io::Result<TcpListener> {
     } else {
         AddressFamily::Inet
     };
-    let listener = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    let listener = new_stream(family)?;
     socket::setsockopt(&listener, sockopt::ReuseAddr, &true)?;
     if address.is_ipv6() {
         socket::setsockopt(&listener, sockopt::Ipv6V6Only, &false)?;

@@ -4,17 +4,19 @@ use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 
+use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 use super::stream::Stream;
+use crate::linux::socket::{NO_SIGPIPE, RECEIVE_PRIVATELY};
 use crate::util::uninterrupted;
 
-pub(crate) fn send(stream: &Stream, file: &File) -> io::Result<()> {
+pub(crate) fn send(stream: &Stream, file: impl AsFd) -> io::Result<()> {
     let socket = stream.as_fd().as_raw_fd();
-    let files = [file.as_raw_fd()];
+    let files = [file.as_fd().as_raw_fd()];
     let rights = [ControlMessage::ScmRights(&files)];
     let byte = [IoSlice::new(&[0])];
-    uninterrupted(|| sendmsg::<()>(socket, &byte, &rights, MsgFlags::MSG_NOSIGNAL, None))?;
+    uninterrupted(|| sendmsg::<()>(socket, &byte, &rights, NO_SIGPIPE, None))?;
     Ok(())
 }
 
@@ -24,12 +26,11 @@ pub(crate) fn receive(stream: &Stream) -> io::Result<File> {
     let socket = stream.as_fd().as_raw_fd();
     let mut buffers = [IoSliceMut::new(&mut byte)];
     let rights = uninterrupted(|| {
-        let message = recvmsg::<()>(
-            socket,
-            &mut buffers,
-            Some(&mut space),
-            MsgFlags::MSG_CMSG_CLOEXEC,
-        )?;
+        let message = recvmsg::<()>(socket, &mut buffers, Some(&mut space), RECEIVE_PRIVATELY)?;
+        // The kernel drops a descriptor for which this process has no room, and says only this.
+        if message.flags.contains(MsgFlags::MSG_CTRUNC) {
+            return Err(Errno::EMFILE);
+        }
         Ok(message.cmsgs()?.next())
     });
     match rights? {
@@ -70,7 +71,7 @@ mod tests {
                 thread::sleep(Duration::from_millis(1));
             }
         }
-        send(&Stream::Unix(far), &tempfile::tempfile().unwrap()).unwrap();
+        send(&Stream::Unix(far), tempfile::tempfile().unwrap()).unwrap();
         reader.join().unwrap().unwrap();
     }
 }

@@ -34,6 +34,15 @@ impl FrameWriter {
         self.buffer[start..][..HEADER_BYTES].copy_from_slice(&(len as u32).to_le_bytes());
     }
 
+    /// Queues `messages` after the first `position` pending bytes, which must end with a frame.
+    pub(crate) fn insert(&mut self, position: usize, messages: &[impl Serialize]) {
+        let later = self.buffer.split_off(self.written + position);
+        for message in messages {
+            self.push(message);
+        }
+        self.buffer.extend_from_slice(&later);
+    }
+
     pub(crate) fn pending_bytes(&self) -> usize {
         self.buffer.len() - self.written
     }

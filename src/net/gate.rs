@@ -6,11 +6,12 @@
 //! ones cannot lock others out.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsFd;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::libc::{EMFILE, ENFILE};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::stream::{Listener, Stream};
@@ -28,6 +29,10 @@ pub(crate) trait Guard: Send + 'static {
 
     /// The most that is read from a connection before it is admitted.
     const OPENING_BYTES: usize;
+
+    /// What a connection is told when the process has no descriptor for it. With nothing to tell,
+    /// it is left to wait for one.
+    const NO_ROOM: Option<&[u8]> = None;
 
     /// Meets a new connection, which does not block.
     fn greet(&mut self, stream: &Stream) -> io::Result<Self::Visit>;
@@ -58,6 +63,8 @@ pub(crate) struct Gate<G: Guard> {
     guard: G,
     /// Oldest first.
     pending: VecDeque<Pending<G::Visit>>,
+    /// A descriptor to give up for a moment, in order to say [`Guard::NO_ROOM`].
+    spare: Option<OwnedFd>,
 }
 
 impl<G: Guard> Gate<G> {
@@ -70,7 +77,9 @@ impl<G: Guard> Gate<G> {
             listeners,
             guard,
             pending: VecDeque::new(),
+            spare: None,
         };
+        gate.reserve_spare()?;
         spawn("gate", move || {
             loop {
                 gate.turn();
@@ -128,11 +137,22 @@ impl<G: Guard> Gate<G> {
         let stream = match self.listeners[listener].accept() {
             Ok(stream) => stream,
             Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-            Err(_) => {
-                self.pending.pop_front();
+            Err(error) => {
+                if matches!(error.raw_os_error(), Some(EMFILE | ENFILE)) {
+                    self.turn_away(listener);
+                } else {
+                    self.pending.pop_front();
+                }
                 return thread::sleep(ACCEPT_PAUSE);
             }
         };
+        // Serving it may take one more descriptor, and by then it could not be told.
+        if let Some(words) = G::NO_ROOM
+            && stream.as_fd().try_clone_to_owned().is_err()
+        {
+            let _ = (&stream).write_all(words);
+            return;
+        }
         let prepared = stream.set_nonblocking(true);
         let Ok(visit) = prepared.and_then(|()| self.guard.greet(&stream)) else {
             return;
@@ -146,6 +166,34 @@ impl<G: Guard> Gate<G> {
             opening: Vec::new(),
             deadline: Instant::now() + OPENING_TIMEOUT,
         });
+    }
+
+    /// Without descriptors, the oldest pending connection makes room. If there is none, the new one
+    /// is told why it cannot come in, or it would take the silence for something else.
+    fn turn_away(&mut self, listener: usize) {
+        let unlucky = match self.pending.pop_front() {
+            Some(oldest) => Some(oldest.stream),
+            None => self
+                .spare
+                .take()
+                .map(drop)
+                .and_then(|()| self.listeners[listener].accept().ok()),
+        };
+        if let Some((stream, words)) = unlucky.zip(G::NO_ROOM) {
+            let _ = (&stream).write_all(words);
+        }
+        // Another thread may have taken the number. Then the next refusal tries again.
+        let _ = self.reserve_spare();
+    }
+
+    fn reserve_spare(&mut self) -> io::Result<()> {
+        if self.spare.is_none()
+            && G::NO_ROOM.is_some()
+            && let Some(listener) = self.listeners.first()
+        {
+            self.spare = Some(listener.as_fd().try_clone_to_owned()?);
+        }
+        Ok(())
     }
 
     fn read_opening(&mut self, connection: &mut Pending<G::Visit>) -> Verdict {

@@ -7,7 +7,8 @@
 //! ```
 //!
 //! A proof is an HMAC of the prover's side and both nonces. Every message has a fixed size, and a
-//! listener shows nothing derived from the token to an unproven peer.
+//! listener shows nothing derived from the token to an unproven peer. One that has run out of
+//! descriptors sends [`NO_ROOM`] in place of either of its messages.
 
 use std::io::{self, Read, Write};
 use std::time::Duration;
@@ -26,6 +27,7 @@ const MAGIC: &[u8; 6] = b"dista\0";
 const PREFIX_BYTES: usize = MAGIC.len() + 2;
 const GREETING_BYTES: usize = PREFIX_BYTES + 16;
 const PROOF_BYTES: usize = 32;
+const NO_ROOM: &[u8; PROOF_BYTES] = b"dista has too many open files.\r\n";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Greeting = [u8; GREETING_BYTES];
@@ -57,11 +59,15 @@ pub(crate) fn dial(mut stream: &Stream, token: &Token, peer: &str) -> Result<()>
         io::ErrorKind::UnexpectedEof => Error::io(peer, "it hung up, and may not be dista"),
         _ => Error::io(peer, cause),
     };
+    let no_room = || Error::io(peer, "it has too many open files; raise its `ulimit -Hn`");
     stream
         .set_read_timeout(Some(HANDSHAKE_TIMEOUT))
         .map_err(broken)?;
     let (ours, mut theirs) = (greeting(), [0; GREETING_BYTES]);
     stream.read_exact(&mut theirs).map_err(broken)?;
+    if NO_ROOM.starts_with(&theirs) {
+        return Err(no_room());
+    }
     if !theirs.starts_with(MAGIC) {
         return Err(Error::config(format!(
             "what listens at {peer} is not dista"
@@ -79,11 +85,14 @@ pub(crate) fn dial(mut stream: &Stream, token: &Token, peer: &str) -> Result<()>
     let our_proof = proof(token, Side::Dialler, &theirs, &ours)
         .finalize()
         .into_bytes();
-    stream
-        .write_all(&[&ours[..], &our_proof].concat())
-        .map_err(broken)?;
+    let sent = stream.write_all(&[&ours[..], &our_proof].concat());
     let mut their_proof = [0; PROOF_BYTES];
-    stream.read_exact(&mut their_proof).map_err(broken)?;
+    // A listener that has hung up may have said why.
+    let received = stream.read_exact(&mut their_proof);
+    if their_proof == *NO_ROOM {
+        return Err(no_room());
+    }
+    sent.and(received).map_err(broken)?;
     let expected = proof(token, Side::Listener, &theirs, &ours);
     expected.verify_slice(&their_proof).map_err(|_| {
         let text = format!(
@@ -105,6 +114,7 @@ impl<F: FnMut(Stream) + Send + 'static> Guard for TokenGuard<F> {
     type Visit = Greeting;
 
     const OPENING_BYTES: usize = GREETING_BYTES + PROOF_BYTES;
+    const NO_ROOM: Option<&[u8]> = Some(NO_ROOM);
 
     fn greet(&mut self, mut stream: &Stream) -> io::Result<Greeting> {
         let ours = greeting();

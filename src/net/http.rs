@@ -7,20 +7,18 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 use std::{env, thread};
 
 use crossbeam_channel::{Sender, bounded};
-use nix::fcntl::OFlag;
 use tiny_http::{Header, Method, Request, Response, Server};
 
 use super::gate::{Gate, Guard, Verdict};
 use super::stream::{Listener, Stream};
 use crate::id::unique_name;
+use crate::linux::descriptors::{path_of, pin};
 use crate::util::{announce, spawn, warn};
 
 /// Further requests are dropped while this many wait for an answer.
@@ -87,10 +85,7 @@ impl SocketPath {
     fn new_in(folder: &Path) -> io::Result<(UnixListener, Self)> {
         let path = folder.join(format!("dista-{}.http", unique_name()));
         let listener = UnixListener::bind(&path)?;
-        let file = File::options()
-            .read(true)
-            .custom_flags(OFlag::O_PATH.bits())
-            .open(&path);
+        let file = pin(&path);
         fs::remove_file(path)?;
         Ok((listener, Self(file?)))
     }
@@ -102,7 +97,7 @@ impl SocketPath {
             self.0.try_clone()?,
             self.0.try_clone()?,
         ]);
-        UnixStream::connect(format!("/proc/self/fd/{}", self.0.as_raw_fd())).map(Stream::Unix)
+        UnixStream::connect(path_of(&self.0)).map(Stream::Unix)
     }
 }
 

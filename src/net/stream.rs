@@ -6,8 +6,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit, rlim_t};
 use nix::sys::socket::{self, MsgFlags, sockopt};
 
+use crate::linux::socket::{NO_SIGPIPE, is_own_user};
 use crate::util::uninterrupted;
 
 /// Lets a burst of inline values leave in one write. The kernel may grant less.
@@ -52,6 +54,13 @@ impl Stream {
         Ok(())
     }
 
+    /// Whether half of the descriptors that this process may have were in use when it was opened.
+    /// A new descriptor has the lowest free number.
+    pub(crate) fn was_opened_in_shortage(&self) -> bool {
+        let number = self.as_fd().as_raw_fd() as rlim_t;
+        getrlimit(Resource::RLIMIT_NOFILE).is_ok_and(|(soft, _)| number >= soft / 2)
+    }
+
     pub(crate) fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
         either!(Self, self, socket => socket.set_nonblocking(nonblocking))
     }
@@ -66,7 +75,7 @@ impl Stream {
 
     fn send(&self, bytes: &[u8], flags: MsgFlags) -> io::Result<usize> {
         // The program may not ignore SIGPIPE, and a guest must not change that.
-        let flags = flags | MsgFlags::MSG_NOSIGNAL;
+        let flags = flags | NO_SIGPIPE;
         Ok(socket::send(self.as_fd().as_raw_fd(), bytes, flags)?)
     }
 
@@ -118,6 +127,8 @@ impl Write for Hurried<'_> {
 pub(crate) enum Listener {
     Tcp(TcpListener),
     Unix(UnixListener),
+    /// It has no file whose permissions would keep other users out.
+    OwnUser(UnixListener),
 }
 
 impl Listener {
@@ -125,16 +136,28 @@ impl Listener {
         match self {
             Self::Tcp(listener) => Stream::tcp(listener.accept()?.0),
             Self::Unix(listener) => Stream::unix(listener.accept()?.0),
+            Self::OwnUser(listener) => {
+                let (socket, _) = listener.accept()?;
+                // Another user is hung up on, and then nobody has called.
+                is_own_user(&socket).ok_or(io::ErrorKind::WouldBlock)?;
+                Stream::unix(socket)
+            }
         }
     }
 
     pub(crate) fn set_nonblocking(&self) -> io::Result<()> {
-        either!(Self, self, listener => listener.set_nonblocking(true))
+        match self {
+            Self::Tcp(listener) => listener.set_nonblocking(true),
+            Self::Unix(listener) | Self::OwnUser(listener) => listener.set_nonblocking(true),
+        }
     }
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        either!(Self, self, listener => listener.as_fd())
+        match self {
+            Self::Tcp(listener) => listener.as_fd(),
+            Self::Unix(listener) | Self::OwnUser(listener) => listener.as_fd(),
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Payload, Ticket, Value};
+use super::{Payload, Ticket, Value, Verbosity};
 use crate::error::{Error, Result};
 use crate::id::{ActorId, CallId, JobId, ObjectId, Owner, SnapshotId};
 
@@ -90,6 +90,9 @@ impl Shape {
 pub(crate) struct Options {
     pub(crate) retries: u32,
     pub(crate) timeout_micros: Option<NonZeroU64>,
+    pub(crate) verbosity: Verbosity,
+    /// An argument names a file by way of the worker's folder.
+    pub(crate) has_relative_path: bool,
 }
 
 impl Options {
@@ -225,6 +228,8 @@ pub(crate) enum Until {
     Pending(u32),
     /// Every result has settled, or one has failed and all before it have settled.
     FirstError,
+    /// As `Pending`, so that the caller has room to make more calls. The results need not be held.
+    Room(u32),
     /// The results or a deadline, so the wait ends whatever happens to them.
     Deadline,
 }

@@ -5,16 +5,20 @@
 //! peer says after the head has given up on it goes unheard.
 
 mod call;
+mod output;
 mod payload;
 mod peer;
+mod recent_errors;
 mod status;
 mod value;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::call::*;
+pub(crate) use self::output::*;
 pub(crate) use self::payload::Payload;
 pub(crate) use self::peer::*;
+pub(crate) use self::recent_errors::RecentErrors;
 pub(crate) use self::status::{Activity, Span, Timeline, Track};
 pub use self::status::{BuildStats, DriverStats, Stats, WorkerStats};
 pub(crate) use self::value::*;
@@ -47,6 +51,8 @@ pub(crate) enum ToHead {
     Exited {
         pid: Pid,
         signal: Option<i32>,
+        /// Why, unless it ended well.
+        failure: Option<String>,
     },
 }
 
@@ -58,8 +64,14 @@ pub(crate) enum FromHead {
     Answer(Ticket, Box<Result<Answer>>),
     /// Something for the driver's user to read.
     Notice(String),
+    /// The head's budget has run low, or has recovered.
+    Inline(Inlining),
+    /// This wait for room would never end, so the caller may go past its limit.
+    Overdraft(Ticket),
     /// This worker no longer hosts the actor, so it will hear no more of the actor's calls.
     ActorLeft(ActorId),
+    /// What the driver's calls have printed or logged, and on which worker.
+    Printed(Option<PeerId>, Printed),
     Holder(HolderOrder),
     Worker(WorkerOrder),
     Supervisor(SupervisorOrder),
@@ -88,6 +100,11 @@ impl FromHead {
 pub(crate) enum Settlement {
     Value(Value),
     Failed(#[serde(with = "crate::error::wire")] Error),
+    /// Stands for `Failed` on the link alone. See [`RecentErrors`].
+    FailedAgain {
+        position: u8,
+        dependant: Option<Box<str>>,
+    },
     /// The owner had released it, and only needs to know that its call has ended.
     Released,
 }
@@ -153,6 +170,8 @@ pub(crate) enum WorkerReport {
     CheckpointDeleted(SnapshotId),
     /// A task's inputs have been fetched.
     Fetched(CallId, Timing),
+    /// For the driver of this job.
+    Printed(JobId, Printed),
     Draining,
     /// The drain has run out of time and the worker is about to exit.
     Overrun,

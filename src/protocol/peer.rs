@@ -58,6 +58,8 @@ pub(crate) struct Welcome {
     pub(crate) keepalive: Duration,
     /// The head's clock, by which workers time their tasks.
     pub(crate) now: Duration,
+    /// The inline arguments that one caller may have queued.
+    pub(crate) budget_share: u64,
 }
 
 /// A program's identity. Only peers with equal builds work together.

@@ -205,7 +205,7 @@ impl<'a> Invocation<'a> {
 
     #[inline]
     fn prepare<T: Data<How>, How>(&self, value: T, inline_bytes: &mut usize) -> Result<Prepared> {
-        let exchange = &self.context.session.exchange;
+        let session = self.context.session;
         let mut is_too_deep = false;
         let encoded = codec::encode::<T>(|sink| {
             value
@@ -215,9 +215,9 @@ impl<'a> Invocation<'a> {
         let prepared = encoded.and_then(|sink| match sink.len() {
             len @ ..=MAX_INLINE_BYTES if *inline_bytes + len <= MAX_INLINE_TOTAL_BYTES => {
                 *inline_bytes += len;
-                exchange.prepare(&sink)
+                session.prepare(&sink)
             }
-            _ => exchange.prepare_stored(&sink),
+            _ => session.exchange.prepare_stored(&sink),
         });
         if is_too_deep {
             // Dropping it would recurse just as deeply, and nothing would stop that.

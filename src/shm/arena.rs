@@ -16,26 +16,22 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use memmap2::{Advice, MmapRaw};
+use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate, posix_fallocate};
 use nix::libc::O_TMPFILE;
 
+use super::budget::address_space;
 use super::copy::copy;
 use super::ranges::{Range, Ranges};
 use super::view::{Tier, View};
-use crate::codec::Shared;
+use crate::codec::{Shared, page_bytes};
 use crate::id::unique_name;
 use crate::util::{lock, spawn, uninterrupted};
 
-/// Ranges start on a page, so that each can give its pages back alone.
-const PAGE_BYTES: u64 = 4096;
 /// Warm pages go back once nothing has been stored for this long.
 const IDLE: Duration = Duration::from_secs(1);
-/// The most that a memory file spans, so that a generous budget still fits the address space.
-const MAX_SPAN_BYTES: u64 = if usize::BITS < 64 {
-    256 << 20
-} else {
-    512 << 30
-};
+/// The most that a memory file spans, so that a generous budget can still be mapped whole.
+const MAX_SPAN_BYTES: u64 = 512 << 30;
 const DISK_WRITE_BYTES: usize = 1 << 20;
 
 pub(super) struct Arena {
@@ -78,9 +74,10 @@ impl Arena {
                 // Twice the budget leaves room for the gaps between values. Holes cost nothing.
                 let span = (budget.min(MAX_SPAN_BYTES / 2) * 2)
                     .max(1)
-                    .next_multiple_of(PAGE_BYTES);
+                    .next_multiple_of(page_bytes() as u64);
                 file.set_len(span)?;
-                (span, Some(MmapRaw::map_raw(&file)?))
+                let whole = address_space().is_none().then(|| MmapRaw::map_raw(&file));
+                (span, whole.transpose()?)
             }
         };
         let mut cold = Ranges::default();
@@ -105,7 +102,8 @@ impl Arena {
     }
 
     pub(super) fn allocate(self: &Arc<Self>, len: u64) -> io::Result<Draft> {
-        let rounded = len.max(1).next_multiple_of(PAGE_BYTES);
+        // Ranges start on a page, so that each can give its pages back alone.
+        let rounded = len.max(1).next_multiple_of(page_bytes() as u64);
         let warm = {
             let mut space = lock(&self.space);
             space.last_allocation = Instant::now();
@@ -122,6 +120,11 @@ impl Arena {
         })
     }
 
+    /// Whether more than one part in `parts` of the budget is taken.
+    pub(super) fn is_fuller_than_one_in(&self, parts: u64) -> bool {
+        lock(&self.space).resident >= self.budget / parts
+    }
+
     fn take_cold(&self, len: u64) -> io::Result<Range> {
         if len > self.budget {
             return Err(io::ErrorKind::StorageFull.into());
@@ -135,15 +138,25 @@ impl Arena {
             space.resident += range.len;
             range
         };
-        // Writing through a mapping into a full folder would be SIGBUS. This is an error instead.
-        let reserved =
-            uninterrupted(|| posix_fallocate(&self.view.file, range.start as _, range.len as _));
-        reserved.inspect_err(|_| self.give_back(range))?;
+        self.reserve(range).inspect_err(|_| self.give_back(range))?;
         if let Some(whole) = &self.view.whole {
             // This only saves a fault for each page, so it may fail.
             let _ = whole.advise_range(Advice::PopulateWrite, range.start as usize, len as usize);
         }
         Ok(range)
+    }
+
+    /// Writing through a mapping into a full folder would be SIGBUS. This is an error instead.
+    fn reserve(&self, range: Range) -> io::Result<()> {
+        let offset = |bytes: u64| bytes.try_into().or(Err(io::ErrorKind::FileTooLarge));
+        // Where offsets have 32 bits, the end must fit too.
+        offset(range.start + range.len)?;
+        let (start, len) = (offset(range.start)?, offset(range.len)?);
+        match uninterrupted(|| posix_fallocate(&self.view.file, start, len)) {
+            // musl does not emulate the call. A plain write reports a full disk by itself.
+            Err(Errno::EOPNOTSUPP) if self.view.whole.is_none() => Ok(()),
+            reserved => Ok(reserved?),
+        }
     }
 
     /// Turns up to `limit` warm bytes cold.
@@ -169,6 +182,10 @@ impl Arena {
 
     pub(super) fn trim(&self) {
         self.cool(u64::MAX);
+    }
+
+    pub(super) fn descriptor(&self) -> RawFd {
+        self.view.file.as_raw_fd()
     }
 
     pub(super) fn resident_bytes(&self) -> u64 {
@@ -207,12 +224,12 @@ pub(crate) struct Draft {
 }
 
 impl Draft {
-    /// The part that is not yet written, if it is in memory.
+    /// The part that is not yet written, if it is mapped.
     fn unwritten(&mut self) -> Option<&mut [u8]> {
         let Extent { arena, range, len } = &self.extent;
+        let whole = arena.view.whole.as_ref()?;
         let start = (range.start + self.written) as usize;
         let len = (len - self.written) as usize;
-        let whole = arena.view.whole.as_ref()?;
         // SAFETY: the range lies in the writable mapping, has its pages, and is this draft's alone.
         Some(unsafe { std::slice::from_raw_parts_mut(whole.as_mut_ptr().add(start), len) })
     }
@@ -289,7 +306,21 @@ impl Extent {
     }
 
     pub(crate) fn descriptor(&self) -> RawFd {
-        self.file().as_raw_fd()
+        self.arena.descriptor()
+    }
+
+    /// Fills `out` with the bytes from `offset` on.
+    pub(crate) fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        assert!(offset + out.len() as u64 <= self.len, "a read stays inside");
+        let start = self.range.start + offset;
+        let Some(whole) = &self.arena.view.whole else {
+            return self.file().read_exact_at(out, start);
+        };
+        // SAFETY: these bytes lie in the mapping, and stay as they are while this extent lives.
+        out.copy_from_slice(unsafe {
+            std::slice::from_raw_parts(whole.as_ptr().add(start as usize), out.len())
+        });
+        Ok(())
     }
 
     pub(crate) fn bytes(self: &Arc<Self>) -> io::Result<Shared> {

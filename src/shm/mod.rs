@@ -1,111 +1,123 @@
-//! The store: where a process keeps its large values.
+//! The store: where a process keeps the values that do not travel through the head.
 //!
 //! A store is two private files without names, one in shared memory and one on disk for what does
-//! not fit. Values are ranges of those files, so their number costs no descriptors, and the kernel
-//! frees everything when the last process that uses a file ends.
+//! not fit. A large value is a range of one file, and small values share a range. So their number
+//! costs no descriptors, and the kernel frees everything when the last process that uses a file
+//! ends.
 
 mod arena;
 mod budget;
 mod copy;
+mod packs;
 mod ranges;
+mod spill;
+mod tiers;
 mod view;
 
-use std::io;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::os::fd::RawFd;
+use std::sync::Arc;
 
-use self::arena::Arena;
 pub(crate) use self::arena::{Draft, Extent};
+pub(crate) use self::budget::{Share, memory_limit};
+pub(crate) use self::copy::on_heap;
+pub(crate) use self::packs::Slice;
+use self::packs::{Packed, Packs};
+use self::tiers::Tiers;
 pub(crate) use self::view::{Tier, View};
 use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::util::lock;
+use crate::error::Result;
 
-/// No disk is larger, and a file this long is made only by writing there.
-const MAX_SPILL_BYTES: u64 = 1 << 60;
+/// The largest value that is packed with others, and copied to its readers rather than lent.
+pub(crate) const MAX_PACKED_BYTES: usize = 64 << 10;
 
 pub(crate) struct Store {
-    memory: Arc<Arena>,
-    /// Made on first use, because the temporary folder may be read-only and never needed.
-    disk: Mutex<Option<Arc<Arena>>>,
-    spill_dir: PathBuf,
-    spilled: AtomicU64,
+    tiers: Arc<Tiers>,
+    packs: Arc<Packs>,
+    budget: u64,
+}
+
+/// A stored value. Dropping it frees it, once its readers are done.
+pub(crate) enum Blob {
+    Large(Arc<Extent>),
+    Small(Packed),
+}
+
+/// A reader's hold on the bytes of a [`Blob`].
+pub(crate) enum Contents {
+    Large(Arc<Extent>),
+    Small(Slice),
 }
 
 impl Store {
-    /// Opens the store of one of `sharers` processes that divide the host's memory.
-    pub(crate) fn open(config: &Config, sharers: usize) -> Result<Self> {
-        let folder = config.store_dir();
+    pub(crate) fn open(config: &Config, share: Share) -> Result<Self> {
         let budget = config
             .store_bytes
-            .unwrap_or_else(|| budget::default(&folder, sharers));
-        let memory = Arena::create(&folder, Tier::Memory, budget)
-            .map_err(|cause| unusable("DISTA_STORE_DIR", &folder, cause))?;
-        let store = Self {
-            memory,
-            disk: Mutex::default(),
-            spill_dir: config.spill_dir(),
-            spilled: AtomicU64::new(0),
-        };
-        if let Some(folder) = &config.spill_dir {
-            store
-                .disk()
-                .map_err(|cause| unusable("DISTA_SPILL_DIR", folder, cause))?;
-        }
-        Ok(store)
+            .unwrap_or_else(|| budget::default(&config.store_dir(), share));
+        let tiers = Arc::new(Tiers::open(config, budget)?);
+        Ok(Self {
+            packs: Packs::new(Arc::clone(&tiers)),
+            tiers,
+            budget,
+        })
     }
 
-    /// Room for `len` bytes, in memory if the budget and the folder have it.
+    /// Stores the `len` bytes of `pieces`.
+    pub(crate) fn write<'a>(
+        &self,
+        len: usize,
+        pieces: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<Blob> {
+        Ok(match len {
+            ..=MAX_PACKED_BYTES => Blob::Small(self.packs.write(len, pieces)?),
+            _ => Blob::Large(Arc::new(self.tiers.write(len, pieces, 1)?)),
+        })
+    }
+
+    /// Room for one large value.
     pub(crate) fn allocate(&self, len: u64) -> Result<Draft> {
-        if let Ok(draft) = self.memory.allocate(len) {
-            return Ok(draft);
-        }
-        let spilled = self.disk().and_then(|disk| disk.allocate(len));
-        let draft = spilled.map_err(|cause| {
-            let folder = self.spill_dir.display();
-            Error::io(
-                format!("the store is full, and {len} bytes cannot spill to {folder}"),
-                format!("{cause}; free space there, or set DISTA_SPILL_DIR"),
-            )
-        })?;
-        self.spilled.fetch_add(1, Ordering::Relaxed);
-        Ok(draft)
-    }
-
-    fn disk(&self) -> io::Result<Arc<Arena>> {
-        let mut disk = lock(&self.disk);
-        if let Some(arena) = &*disk {
-            return Ok(Arc::clone(arena));
-        }
-        let arena = Arena::create(&self.spill_dir, Tier::Disk, MAX_SPILL_BYTES)?;
-        *disk = Some(Arc::clone(&arena));
-        Ok(arena)
+        self.tiers.allocate(len, 1)
     }
 
     /// Gives back, now, every page that holds no value.
     pub(crate) fn trim(&self) {
-        self.memory.trim();
-        if let Some(disk) = &*lock(&self.disk) {
-            disk.trim();
-        }
+        self.tiers.trim();
+    }
+
+    /// The shared memory that it may use.
+    pub(crate) fn budget(&self) -> u64 {
+        self.budget
     }
 
     /// The shared memory in use, whether it holds values or waits to be reused.
     pub(crate) fn resident_bytes(&self) -> u64 {
-        self.memory.resident_bytes()
+        self.tiers.memory().resident_bytes()
     }
 
     /// How many values have gone to disk.
     pub(crate) fn spilled(&self) -> u64 {
-        self.spilled.load(Ordering::Relaxed)
+        self.tiers.spilled()
     }
 }
 
-fn unusable(variable: &str, folder: &Path, cause: io::Error) -> Error {
-    Error::config(format!(
-        "cannot use {variable} {}: {cause}; set it to a folder that exists and that this user can \
-         write",
-        folder.display()
-    ))
+impl Blob {
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::Large(extent) => extent.len(),
+            Self::Small(packed) => packed.len(),
+        }
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        match self {
+            Self::Large(extent) => extent.descriptor(),
+            Self::Small(packed) => packed.descriptor(),
+        }
+    }
+
+    pub(crate) fn contents(&self) -> Contents {
+        match self {
+            Self::Large(extent) => Contents::Large(Arc::clone(extent)),
+            Self::Small(packed) => Contents::Small(packed.slice()),
+        }
+    }
 }

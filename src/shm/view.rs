@@ -9,12 +9,15 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::budget::address_space;
 use crate::codec::Shared;
 use crate::util::lock;
 
-/// The spilled values within each segment of this size share one mapping, because a process may
-/// have only about 65,000.
-const SEGMENT_BYTES: u64 = 64 << 20;
+/// The values within one segment of a file share a mapping, because a process may have only about
+/// 65,000. Where address space is scarce, segments are so small that this many would fill it.
+const MAX_SEGMENTS: u64 = 32 << 10;
+const MIN_SEGMENT_BYTES: u64 = 64 << 10;
+const MAX_SEGMENT_BYTES: u64 = 64 << 20;
 
 /// Which of a store's two files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,16 +29,22 @@ pub(crate) enum Tier {
 pub(crate) struct View {
     pub(super) file: File,
     /// A memory file is mapped once, so that a range which is reused needs no page faults. A disk
-    /// file has no bound, and is mapped where it is being read.
+    /// file has no bound, and is mapped only where it is being read. So is any file if address
+    /// space is scarce.
     pub(super) whole: Option<Arc<MmapRaw>>,
-    /// The mappings of a disk file, by where they start.
+    segment_bytes: u64,
+    /// The mappings of segments, by where they start.
     segments: Mutex<FxHashMap<u64, Weak<MmapRaw>>>,
 }
 
 impl View {
     pub(super) fn new(file: File, whole: Option<MmapRaw>) -> Self {
+        let segment_bytes = (address_space().unwrap_or(u64::MAX) / MAX_SEGMENTS)
+            .clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES)
+            .next_power_of_two();
         Self {
             file,
+            segment_bytes,
             whole: whole.map(Arc::new),
             segments: Mutex::default(),
         }
@@ -43,7 +52,8 @@ impl View {
 
     /// A read-only view of another process's file.
     pub(crate) fn of(file: File, tier: Tier) -> io::Result<Self> {
-        let whole = (tier == Tier::Memory).then(|| MmapOptions::new().map_raw_read_only(&file));
+        let maps_whole = tier == Tier::Memory && address_space().is_none();
+        let whole = maps_whole.then(|| MmapOptions::new().map_raw_read_only(&file));
         Ok(Self::new(file, whole.transpose()?))
     }
 
@@ -85,16 +95,19 @@ impl View {
                 .map_raw_read_only(&self.file)
                 .map(Arc::new)
         };
-        let offset = start % SEGMENT_BYTES;
-        if offset + len as u64 > SEGMENT_BYTES {
+        let offset = start % self.segment_bytes;
+        if offset + len as u64 > self.segment_bytes {
             return Ok((map(start, len)?, 0));
         }
         let mut segments = lock(&self.segments);
+        if segments.len() == segments.capacity() {
+            segments.retain(|_, segment| segment.strong_count() > 0);
+        }
         let known = segments.entry(start - offset).or_default();
         // A segment may reach past the end of the file. Nothing is read there until the file grows.
         let segment = known
             .upgrade()
-            .map_or_else(|| map(start - offset, SEGMENT_BYTES as usize), Ok)?;
+            .map_or_else(|| map(start - offset, self.segment_bytes as usize), Ok)?;
         *known = Arc::downgrade(&segment);
         Ok((segment, offset as usize))
     }

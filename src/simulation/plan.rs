@@ -23,7 +23,7 @@ pub(super) struct Plan {
     pub(super) max_slots: u32,
     pub(super) head: Settings,
     pub(super) worker_limits: core::Limits,
-    /// A driver's unfinished calls.
+    /// The unfinished calls of one account.
     pub(super) max_queued: u64,
     pub(super) max_delay_micros: u64,
     /// Many workers fail their setup, or die in it.
@@ -76,7 +76,7 @@ impl Plan {
                 stall: Duration::from_millis(2),
                 drain: Duration::from_secs(60),
             },
-            max_queued: pick(rng, &[3, u64::MAX, u64::MAX]),
+            max_queued: pick(rng, &[1, 3, u64::MAX, u64::MAX]),
             max_delay_micros: pick(rng, &[50, 500, 3_000]),
             has_bad_setups: is_harsh && rng.u8(..8) == 0,
             mix: Mix {
@@ -92,6 +92,8 @@ impl Plan {
 
 fn head_limits(rng: &mut Rng) -> head::Limits {
     head::Limits {
+        budget_bytes: pick(rng, &[200, 64 << 20, 64 << 20]),
+        backlog_bytes: pick(rng, &[1, 16 << 20]),
         crowded_waiters: pick(rng, &[1, 2, 3, 128]),
         excused_deaths: pick(rng, &[1, 100]),
         setup_deaths: rng.u32(1..=3),

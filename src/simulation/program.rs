@@ -133,6 +133,11 @@ enum Ref {
 }
 
 impl Draft {
+    fn release(&mut self, result: usize) {
+        self.steps.push(Step::Release(result));
+        self.refs[result] = Ref::Released;
+    }
+
     fn get_all(&mut self) {
         for result in 0..self.refs.len() {
             self.get(result);
@@ -185,7 +190,7 @@ impl Author<'_> {
     fn step(&mut self, draft: &mut Draft) {
         let result = (!draft.refs.is_empty()).then(|| self.rng.usize(..draft.refs.len()));
         let actor = (draft.handles > 0).then(|| self.rng.usize(..draft.handles));
-        match (self.rng.u32(..46), result, actor) {
+        match (self.rng.u32(..47), result, actor) {
             (0..=1, ..) => {
                 let word = self.rng.u64(..);
                 let stored_bytes = self.size();
@@ -193,10 +198,7 @@ impl Author<'_> {
                 draft.refs.push(Ref::Value(Some(word)));
             }
             (2..=3, Some(result), _) => draft.get(result),
-            (4..=5, Some(result), _) => {
-                draft.steps.push(Step::Release(result));
-                draft.refs[result] = Ref::Released;
-            }
+            (4..=5, Some(result), _) => draft.release(result),
             (6..=7, Some(result), _) => draft.steps.push(Step::Cancel(result)),
             (8..=10, ..) => draft.steps.push(Step::Compute(self.time(8_000))),
             (11, ..) if draft.depth == 0 => self.shuffle(draft),
@@ -215,6 +217,7 @@ impl Author<'_> {
             (40..=42, Some(_), _) => self.wait(draft),
             (43, ..) if draft.depth == 0 => self.contend_for_a_lock(draft),
             (44, _, Some(actor)) if draft.depth <= 1 => self.fan_out(draft, actor),
+            (45, _, Some(actor)) if draft.depth <= 1 => self.feed(draft, actor),
             _ => {
                 let inputs = self.inputs(draft);
                 self.task(draft, Shape::Whole, inputs);
@@ -270,6 +273,21 @@ impl Author<'_> {
                 );
                 draft.get_all();
             });
+        }
+    }
+
+    /// Tasks whose results only an actor reads.
+    fn feed(&mut self, caller: &mut Draft, actor: usize) {
+        for _ in 0..self.rng.usize(3..=6) {
+            let result = caller.refs.len();
+            self.call_with(caller, SLOW_TASK, Vec::new(), |_, _| {});
+            self.call_with(
+                caller,
+                Callee::Method { actor, handles: 0 },
+                vec![result],
+                |_, _| {},
+            );
+            caller.release(result);
         }
     }
 
@@ -375,7 +393,7 @@ impl Author<'_> {
 
         let mut options = Options {
             retries: self.rng.u32(..=3),
-            timeout_micros: None,
+            ..Options::default()
         };
         if self.one_in(14) {
             options.set_timeout(self.time(8_000));

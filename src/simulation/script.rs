@@ -7,7 +7,7 @@ use super::program::{Callee, Step, WaitKind, mix};
 use super::session::{Load, Session, to_payload, to_words};
 use super::tally::Event;
 use super::worker::Home;
-use crate::client::table::{Charge, Goal};
+use crate::client::table::{Account, Goal, Size};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{ActorId, CallId, ObjectId};
 use crate::protocol::{
@@ -354,7 +354,6 @@ impl Script {
         inputs: &[usize],
         options: Options,
     ) -> Result<(), Stop> {
-        let Context { env, session, .. } = context;
         let all = self.handles.len();
         let (target, function, handles) = match callee {
             Callee::Task { shape, is_slow } => (Target::Task(shape), is_slow.into(), all),
@@ -365,17 +364,9 @@ impl Script {
             Callee::Checkpoint(actor) => (Target::Checkpoint(self.handles[actor]), 0, 0),
             Callee::Kill(actor) => (Target::Kill(self.handles[actor]), 0, 0),
         };
-        let id = CallId::of_first_result(self.actor_ids.unwrap_or(session.next_id));
-        let is_charged = self.parent.is_none() && target.is_work();
-        let charge = if is_charged {
-            Charge::Call { argument_bytes: 0 }
-        } else {
-            Charge::Free
-        };
-        if !session.table.try_insert(id, target.results(), charge, None) {
-            env.tally.note(Event::DriverAtItsQuota);
-            return Err(Stop::Waits(NEVER));
-        }
+        let id = CallId::of_first_result(self.actor_ids.unwrap_or(context.session.next_id));
+        self.insert(context, id, target)?;
+        let Context { env, session, .. } = context;
         let mut arguments = vec![body as u64];
         arguments.extend(self.handles[..handles].iter().map(|handle| handle.number()));
         let call = Call {
@@ -393,6 +384,44 @@ impl Script {
         }
         session.send(env, ToHead::Submit(call));
         Ok(())
+    }
+
+    /// Records a call in the table, once its account has room.
+    fn insert(
+        &mut self,
+        context: &mut Context<'_, '_>,
+        id: CallId,
+        target: Target,
+    ) -> Result<(), Stop> {
+        let mut charge =
+            Account::for_call(id, target, self.parent).map(|account| (account, Size::default()));
+        loop {
+            if self.watch.is_some() {
+                match self.await_goal(context, &[], Goal::Room) {
+                    // A task that cannot wait goes on.
+                    Err(Stop::Ended(_)) => charge = None,
+                    waited => waited?,
+                }
+                self.close_watch(context);
+            }
+            let Err(ticket) = context
+                .session
+                .table
+                .try_insert(id, target.results(), charge)
+            else {
+                return Ok(());
+            };
+            context.env.tally.note(
+                self.parent
+                    .map_or(Event::DriverAtItsQuota, |_| Event::CallAtItsQuota),
+            );
+            self.watch = Some(OpenWatch {
+                ticket,
+                taken: 0,
+                is_waiting: false,
+                deadline: None,
+            });
+        }
     }
 
     fn new_refs(&mut self, session: &mut Session, count: u32) -> ObjectId {

@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::env::Env;
 use super::link::{Upward, Wire};
 use super::tally::Event;
-use crate::client::table::{Quota, Table};
+use crate::client::table::{Limits, Quota, Table};
 use crate::error::{Error, Result};
 use crate::id::{Namespace, ObjectId, Owner, PeerId};
 use crate::protocol::{
-    Answer, Contact, FromHead, Hello, HolderOrder, HolderReport, Payload, Pid, Query, Role,
-    Settlement, Stored, Ticket, ToHead, Value,
+    Answer, Contact, FromHead, Hello, HolderOrder, HolderReport, Inlining, Origin, Payload, Pid,
+    Query, Role, Settlement, Stored, Ticket, ToHead, Value,
 };
 
 pub(super) struct Session {
@@ -25,6 +25,7 @@ pub(super) struct Session {
     /// Copying takes time.
     adoptions: Wire<Vec<(ObjectId, Stored)>>,
     is_listening: bool,
+    inlining: Inlining,
 }
 
 /// A value that is being fetched.
@@ -124,10 +125,15 @@ impl Session {
             peer: hello.peer,
             up: Wire::new(),
             down: Wire::new(),
-            table: Table::new(Quota::new(env.plan.max_queued, u64::MAX)),
+            table: Table::new(Quota::new(Limits {
+                calls: env.plan.max_queued,
+                bytes: u64::MAX,
+                inline_bytes: u64::MAX,
+            })),
             next_id: Namespace::from(hello.peer).object(0),
             isolated_until: Duration::ZERO,
             adoptions: Wire::new(),
+            inlining: Inlining::All,
             is_listening: matches!(hello.role, Role::Worker { .. }),
         };
         session.up.push(env, Upward::Hello(hello));
@@ -154,6 +160,11 @@ impl Session {
         }
     }
 
+    /// The size at which a result is stored, given the size at which its body would store it.
+    pub(super) fn stored_size(&self, planned: Option<u64>) -> Option<u64> {
+        planned.or((self.inlining != Inlining::All).then_some(8))
+    }
+
     pub(super) fn publish(
         &self,
         env: &mut Env<'_>,
@@ -162,7 +173,7 @@ impl Session {
         len: Option<u64>,
     ) -> Value {
         match len {
-            Some(len) => Value::Stored(self.hold(env, id, word, len).into()),
+            Some(len) => Value::Stored(self.hold(env, id, word, len)),
             None => Value::Inline(word.to_le_bytes()[..].into()),
         }
     }
@@ -176,8 +187,11 @@ impl Session {
         };
         Stored {
             len,
-            holder,
-            file: (pid(peer), 0),
+            origin: Origin {
+                holder,
+                file: (pid(peer), 0),
+            }
+            .into(),
         }
     }
 
@@ -189,7 +203,7 @@ impl Session {
     fn fetch(&self, env: &mut Env<'_>, id: ObjectId, stored: &Stored) -> Option<u64> {
         let is_isolated = env.now < self.isolated_until;
         self.at_hand(env, id).or_else(|| {
-            let theirs = env.store(stored.holder.peer);
+            let theirs = env.store(stored.holder().peer);
             theirs
                 .held
                 .get(&id)
@@ -226,8 +240,8 @@ impl Session {
         if env.now < self.isolated_until {
             return Some(Err(unreachable_holder()));
         }
-        let holder = stored.holder.peer;
-        let denier = Some(holder).filter(|_| !env.store(holder).is_unreachable);
+        let holder = stored.holder().peer;
+        let denier = (!env.store(holder).is_unreachable).then_some(holder);
         let before = std::mem::replace(&mut load.denied_by, denier);
         assert!(
             denier.is_none() || denier != before,
@@ -263,7 +277,16 @@ impl Session {
             }
             FromHead::Holder(HolderOrder::Adopt(values)) => self.adoptions.push(env, values),
             FromHead::Holder(HolderOrder::Probe) => self.send(env, HolderReport::Alive),
-            FromHead::Holder(_) => {}
+            FromHead::Holder(_) | FromHead::Printed(..) => {}
+            FromHead::Inline(inlining) => {
+                env.tally.note(Event::BudgetChanged);
+                self.inlining = inlining;
+                self.table.set_inlining(inlining);
+            }
+            FromHead::Overdraft(watch) => {
+                env.tally.note(Event::OverdraftGranted);
+                self.table.overdraw(watch);
+            }
             FromHead::Notice(text) => env.tally.add(
                 Event::DriverHinted,
                 text.contains("waiting for a worker").into(),

@@ -413,7 +413,7 @@ impl Thread {
 
     fn results(&self, env: &mut Env<'_>, session: &Session, digest: u64) -> Ending {
         let id = self.run.id;
-        let len = env.bodies[env.oracle.body_of(id)].stored_bytes;
+        let len = session.stored_size(env.bodies[env.oracle.body_of(id)].stored_bytes);
         let mut part = |(id, part)| session.publish(env, id, mix(digest, part), len);
         match self.run.kind {
             RunKind::Task(Shape::Parts(count)) => {

@@ -370,6 +370,7 @@ impl World<'_> {
                 ToHead::Exited {
                     pid: pid(peer),
                     signal,
+                    failure: None,
                 },
             );
         } else if exit == Exit::Restarted {

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -16,19 +17,17 @@ use crate::net::rendezvous::socket_name;
 use crate::net::stream::Stream;
 use crate::net::{address, frame, handshake};
 use crate::protocol::{Contact, HolderReport, Stored, ToHead};
+use crate::shm::{Blob, Contents, on_heap};
 use crate::util::lock;
+
+/// Small values pass through the heap when they are adopted, so only this many go at once.
+const ADOPTED_AT_ONCE: usize = 256;
 
 /// Whether a fetched value stays at hand for later readers in this process.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Keep {
     Yes,
     No,
-}
-
-/// Another holder's value, kept for later readers in this process.
-pub(super) struct Kept {
-    value: Fetched,
-    holder: PeerId,
 }
 
 /// Our dealings with one other holder.
@@ -60,6 +59,20 @@ impl Remote {
         self.changed.notify_all();
     }
 
+    /// Closes the link if nothing has used it for `idle`. Returns whether there still is one.
+    pub(super) fn close_if_idle(&self, idle: Duration) -> bool {
+        let mut reach = lock(&self.reach);
+        let Reach::Linked(link) = &*reach else {
+            return false;
+        };
+        // Every lease and every fetch has a clone of the link.
+        let stays = Arc::strong_count(link) > 1 || link.unused_for() < idle;
+        if !stays {
+            *reach = Reach::Unknown;
+        }
+        stays
+    }
+
     pub(super) fn give_up(&self) {
         self.set(Reach::Gone);
     }
@@ -68,16 +81,24 @@ impl Remote {
 impl Exchange {
     /// The value `id`, if this process holds it or has a copy.
     pub(crate) fn at_hand(&self, id: ObjectId) -> Option<Result<Shared>> {
-        self.find(id).map(|value| value.bytes())
+        self.find(id).map(|value| value?.bytes())
     }
 
     pub(crate) fn has(&self, id: ObjectId) -> bool {
-        self.find(id).is_some()
+        let is_held = lock(&self.held).values.contains(id);
+        is_held || lock(&self.copies).has(id)
     }
 
-    fn find(&self, id: ObjectId) -> Option<Fetched> {
-        let held = lock(&self.held).get(&id).cloned().map(Fetched::Copied);
-        held.or_else(|| Some(lock(&self.copies).get(&id)?.value.clone()))
+    fn find(&self, id: ObjectId) -> Option<Result<Fetched>> {
+        let held = lock(&self.held).values.get(id).map(Blob::contents);
+        match held {
+            Some(Contents::Large(extent)) => Some(Ok(Fetched::Copied(extent))),
+            Some(Contents::Small(slice)) => {
+                let bytes = on_heap(slice.len(), |bytes| slice.read(bytes));
+                Some(bytes.map(Fetched::Small).map_err(Error::from))
+            }
+            None => lock(&self.copies).get(id).map(Ok),
+        }
     }
 
     /// The values `ids`, which are all with `holder`, in one request.
@@ -96,21 +117,22 @@ impl Exchange {
     /// Copies values into our own store, to hold them from now on.
     pub(crate) fn adopt(&self, values: &[(ObjectId, Stored)]) -> Vec<(ObjectId, Result<Stored>)> {
         let own = |value: Result<Fetched>| match value? {
-            Fetched::Copied(extent) => Ok(extent),
-            Fetched::Mapped(bytes) => {
+            Fetched::Copied(extent) => Ok(Blob::Large(extent)),
+            Fetched::Mapped(bytes) | Fetched::Small(bytes) => {
                 let bytes = (*bytes).as_ref();
-                self.write(bytes.len(), [bytes].into_iter()).map(Arc::new)
+                self.holder.store.write(bytes.len(), [bytes].into_iter())
             }
         };
         let mut adopted = Vec::new();
-        for run in values.chunk_by(|a, b| a.1.holder.peer == b.1.holder.peer) {
+        let runs = values.chunk_by(|a, b| a.1.holder().peer == b.1.holder().peer);
+        for run in runs.flat_map(|run| run.chunks(ADOPTED_AT_ONCE)) {
             let ids: Vec<_> = run.iter().map(|&(id, _)| id).collect();
-            let obtain = || self.obtain(&run[0].1.holder, &ids, Keep::No);
+            let obtain = || self.obtain(run[0].1.holder(), &ids, Keep::No);
             // A link that has aged fails once, and is then made anew.
             let values = Some(obtain()).filter(|values| values.iter().any(Result::is_ok));
             for (&id, value) in ids.iter().zip(values.unwrap_or_else(obtain)) {
-                adopted.push((id, own(value).map(|extent| self.hold(id, extent))));
-                let _copy = lock(&self.copies).remove(&id);
+                adopted.push((id, own(value).map(|blob| self.hold(id, blob))));
+                let _copy = lock(&self.copies).evict(id);
             }
         }
         let count = adopted.iter().filter(|(_, stored)| stored.is_ok()).count();
@@ -135,27 +157,38 @@ impl Exchange {
         };
         let fetched =
             fetched.map(|values| missing.into_iter().zip(values).collect::<FxHashMap<_, _>>());
+        let mut has_kept = false;
         for (&id, value) in fetched.iter().flatten() {
-            if let Ok(Fetched::Copied(extent)) = value {
-                self.bytes_fetched
-                    .fetch_add(extent.len(), Ordering::Relaxed);
+            let Ok(value) = value else { continue };
+            if !matches!(value, Fetched::Mapped(_)) {
+                self.bytes_fetched.fetch_add(value.len(), Ordering::Relaxed);
             }
-            if let (Ok(value), Keep::Yes) = (value, keep) {
-                lock(&self.copies).insert(
-                    id,
-                    Kept {
-                        value: value.clone(),
-                        holder: holder.peer,
-                    },
-                );
-                self.uplink
-                    .send_soon(&ToHead::Holder(HolderReport::Cached(id)));
+            if keep == Keep::Yes {
+                has_kept |= self.keep(id, value, holder.peer);
             }
         }
-        let value = |(id, found): (&ObjectId, Option<Fetched>)| {
-            found.map_or_else(|| fetched.as_ref().map_err(Error::clone)?[id].clone(), Ok)
+        if has_kept {
+            let _evicted = lock(&self.copies).make_room(0);
+        }
+        let value = |(id, found): (&ObjectId, Option<Result<Fetched>>)| {
+            found.unwrap_or_else(|| fetched.as_ref().map_err(Error::clone)?[id].clone())
         };
         ids.iter().zip(found).map(value).collect()
+    }
+
+    /// Returns whether `value` was worth keeping.
+    fn keep(&self, id: ObjectId, value: &Fetched, holder: PeerId) -> bool {
+        let mut copies = lock(&self.copies);
+        if !copies.admits(id, value) {
+            return false;
+        }
+        let is_new = copies.insert(id, value.clone(), holder);
+        drop(copies);
+        if is_new {
+            self.uplink
+                .send_soon(&ToHead::Holder(HolderReport::Cached(id)));
+        }
+        true
     }
 
     fn request(
@@ -165,15 +198,24 @@ impl Exchange {
         ids: Vec<ObjectId>,
     ) -> Result<Vec<Result<Fetched>>> {
         let link = self.link(remote, holder)?;
-        link.fetch(ids, self.holder.shm, &self.holder.store)
-            .map_err(|cause| {
-                remote.set(Reach::Unknown);
-                let doing = format!("cannot fetch from {}", describe(holder));
-                match cause.kind() {
-                    io::ErrorKind::WouldBlock => Error::io(doing, "it has stopped sending"),
-                    _ => Error::io(doing, cause),
-                }
-            })
+        let allocate = |len| {
+            // Old copies go first, so that the new one can take their place.
+            let evicted = lock(&self.copies).make_room(len);
+            drop(evicted);
+            self.holder.store.allocate(len)
+        };
+        let fetched = link.fetch(ids, self.holder.shm && !link.is_transient, allocate);
+        if link.is_transient {
+            remote.set(Reach::Unknown);
+        }
+        fetched.map_err(|cause| {
+            remote.set(Reach::Unknown);
+            let doing = format!("cannot fetch from {}", describe(holder));
+            match cause.kind() {
+                io::ErrorKind::WouldBlock => Error::io(doing, "it has stopped sending"),
+                _ => Error::io(doing, cause),
+            }
+        })
     }
 
     fn remote(&self, holder: PeerId) -> Arc<Remote> {
@@ -186,7 +228,7 @@ impl Exchange {
         while is_unknown(&mut reach) {
             drop(reach);
             match holder.address {
-                Some(_) => remote.set(self.reach(self.dial(holder, &Opening::Reader))),
+                Some(_) => self.connect(remote, self.dial(holder, &Opening::Reader)),
                 // `close` may have come before `remote` was made, and then nothing would end the wait.
                 None if self.uplink.has_ended() => remote.give_up(),
                 None => self.uplink.send(HolderReport::DialMe(holder.peer)),
@@ -210,12 +252,13 @@ impl Exchange {
         }
     }
 
-    fn reach(&self, stream: Result<Stream>) -> Reach {
+    fn connect(&self, remote: &Remote, stream: Result<Stream>) {
         let link = stream.and_then(|stream| {
             stream.set_read_timeout(Some(self.uplink.keepalive() * 2))?;
             Ok(Link::new(stream))
         });
-        link.map_or_else(Reach::Failed, Reach::Linked)
+        remote.set(link.map_or_else(Reach::Failed, Reach::Linked));
+        self.watch_links();
     }
 
     /// Connects to a worker: through the store's folder if it listens there, and else over TCP.
@@ -249,7 +292,7 @@ impl Exchange {
         // A driver that was asked twice calls twice, and the first link may be in use.
         if let Some(remote) = remote.filter(|remote| matches!(*lock(&remote.reach), Reach::Unknown))
         {
-            remote.set(self.reach(stream));
+            self.connect(&remote, stream);
         }
     }
 
@@ -259,10 +302,7 @@ impl Exchange {
             return;
         };
         remote.give_up();
-        let is_its_memory = |_: &ObjectId, copy: &mut Kept| {
-            copy.holder == holder && matches!(copy.value, Fetched::Mapped(_))
-        };
-        let _copies: Vec<_> = lock(&self.copies).extract_if(is_its_memory).collect();
+        let _copies = lock(&self.copies).unmap(holder);
     }
 }
 
@@ -286,7 +326,7 @@ mod tests {
     use crate::id::Namespace;
     use crate::net::token::Token;
     use crate::net::uplink::Uplink;
-    use crate::shm::Store;
+    use crate::shm::{Share, Store};
     use crate::transfer::Holder;
 
     #[test]
@@ -298,7 +338,7 @@ mod tests {
         };
         let holder = Holder {
             contact: driver.clone(),
-            store: Store::open(&Config::new(Builder::default()).unwrap(), 1).unwrap(),
+            store: Store::open(&Config::new(Builder::default()).unwrap(), Share::Whole).unwrap(),
             token: Token::random(),
             neighbours: None,
             shm: true,

@@ -1,9 +1,10 @@
 //! The reader's side of a link to one holder.
 
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -14,13 +15,19 @@ use crate::id::ObjectId;
 use crate::net::descriptor;
 use crate::net::frame::{self, FrameWriter};
 use crate::net::stream::{Hurried, Stream};
-use crate::shm::{Extent, Store, Tier, View};
+use crate::shm::{Draft, Extent, MAX_PACKED_BYTES, Tier, View, on_heap};
 use crate::util::{lock, spawn};
+
+const READ_BUFFER_BYTES: u64 = 256 << 10;
 
 /// Stays open while any of its leases lives: the holder takes its closing as their end.
 pub(super) struct Link {
     stream: Stream,
+    /// Descriptors are short, and a driver may not raise its limit. So this link takes no lease,
+    /// and closes after one fetch.
+    pub(super) is_transient: bool,
     outbox: Mutex<Outbox>,
+    last_fetch: Mutex<Instant>,
     /// The holder's file for each tier, once it has sent it.
     views: [OnceLock<View>; 2],
 }
@@ -36,13 +43,29 @@ struct Outbox {
 pub(super) enum Fetched {
     Mapped(Shared),
     Copied(Arc<Extent>),
+    Small(Shared),
 }
 
 impl Fetched {
     pub(super) fn bytes(&self) -> Result<Shared> {
         match self {
-            Self::Mapped(bytes) => Ok(Arc::clone(bytes)),
+            Self::Mapped(bytes) | Self::Small(bytes) => Ok(Arc::clone(bytes)),
             Self::Copied(extent) => Ok(extent.bytes()?),
+        }
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        match self {
+            Self::Mapped(bytes) | Self::Small(bytes) => (**bytes).as_ref().len() as u64,
+            Self::Copied(extent) => extent.len(),
+        }
+    }
+
+    /// Whether anything else keeps these bytes.
+    pub(super) fn is_being_read(&self) -> bool {
+        match self {
+            Self::Mapped(bytes) | Self::Small(bytes) => Arc::strong_count(bytes) > 1,
+            Self::Copied(extent) => Arc::strong_count(extent) > 1,
         }
     }
 }
@@ -58,10 +81,16 @@ impl Drop for Lease {
 impl Link {
     pub(super) fn new(stream: Stream) -> Arc<Self> {
         Arc::new(Self {
+            is_transient: stream.was_opened_in_shortage(),
             stream,
             outbox: Mutex::default(),
+            last_fetch: Mutex::new(Instant::now()),
             views: Default::default(),
         })
+    }
+
+    pub(super) fn unused_for(&self) -> Duration {
+        lock(&self.last_fetch).elapsed()
     }
 
     /// Ends a fetch that is under way. The other direction stays open, and with it the leases.
@@ -74,22 +103,46 @@ impl Link {
         self: &Arc<Self>,
         ids: Vec<ObjectId>,
         may_map: bool,
-        store: &Store,
+        allocate: impl Fn(u64) -> Result<Draft>,
     ) -> io::Result<Vec<Result<Fetched>>> {
+        *lock(&self.last_fetch) = Instant::now();
         let count = ids.len();
         self.send(&Request::Fetch { ids, may_map });
         let offers: Vec<Offer> = frame::receive(&self.stream)?;
         if offers.len() != count {
             return Err(io::ErrorKind::InvalidData.into());
         }
+        let mut small = self.read_small(&offers)?.into_iter();
         offers
             .into_iter()
-            .map(|offer| self.take(offer, store))
+            .map(|offer| self.take(offer, &mut small, &allocate))
             .collect()
     }
 
-    fn take(self: &Arc<Self>, offer: Offer, store: &Store) -> io::Result<Result<Fetched>> {
+    /// Reads the small values in few system calls, and nothing beyond them.
+    fn read_small(&self, offers: &[Offer]) -> io::Result<Vec<Shared>> {
+        let lens = offers.iter().filter_map(|offer| match offer {
+            Offer::Small { len } => Some(u64::from(*len)),
+            _ => None,
+        });
+        if lens.clone().any(|len| len > MAX_PACKED_BYTES as u64) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let total: u64 = lens.clone().sum();
+        let capacity = total.min(READ_BUFFER_BYTES) as usize;
+        let mut source = BufReader::with_capacity(capacity, (&self.stream).take(total));
+        lens.map(|len| on_heap(len as usize, |bytes| source.read_exact(bytes)))
+            .collect()
+    }
+
+    fn take(
+        self: &Arc<Self>,
+        offer: Offer,
+        small: &mut impl Iterator<Item = Shared>,
+        allocate: impl Fn(u64) -> Result<Draft>,
+    ) -> io::Result<Result<Fetched>> {
         Ok(match offer {
+            Offer::Small { .. } => Ok(Fetched::Small(small.next().expect("one for each offer"))),
             Offer::Missing => Err(Error::io(
                 "cannot fetch a value",
                 "its holder does not have it",
@@ -106,7 +159,7 @@ impl Link {
                     self.view(tier)?.bytes(start, len, lease)
                 }?))
             }
-            Offer::Streamed { len } => match store.allocate(len) {
+            Offer::Streamed { len } => match allocate(len) {
                 Ok(draft) => Ok(Fetched::Copied(Arc::new(draft.read_from(&self.stream)?))),
                 Err(no_room) => {
                     io::copy(&mut (&self.stream).take(len), &mut io::sink())?;

@@ -1,24 +1,55 @@
-//! The holder's side of a link, on a thread of its own.
+//! The holder's side of a link. It never blocks on its socket, so a few threads serve all links.
 //!
 //! A lease keeps its range from reuse until the reader returns it, or until the reader's end of the
 //! socket is closed. A reader keeps that end open for as long as it sees any lent byte, so only its
 //! death closes it early. Silence and errors prove nothing, and free nothing.
 
-use std::io::{self, BufReader, Write};
+use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use super::Exchange;
+use super::reply::{Attachment, Reply};
 use super::wire::{LeaseId, Offer, Opening, Request};
-use crate::error::{Error, Result};
-use crate::id::ObjectId;
+use crate::id::{ObjectId, PeerId};
+use crate::net::frame::{Fill, FrameReader};
 use crate::net::stream::Stream;
-use crate::net::{descriptor, frame};
-use crate::protocol::{Contact, HolderReport};
-use crate::shm::Extent;
-use crate::util::{lock, spawn};
+use crate::shm::{Blob, Contents, Extent};
+use crate::util::lock;
+
+/// After this many steps, other links get the thread.
+const STEPS_IN_A_TURN: usize = 16;
+
+/// A process that reads our values.
+pub(super) struct Reader {
+    pub(super) stream: Stream,
+    phase: Phase,
+    requests: FrameReader,
+    reply: Reply,
+    leases: Leases,
+    last_step: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// It has dialled us, and not yet said why.
+    Opening,
+    Serving,
+    /// Nothing more is written. The link is kept only to see its leases end.
+    Broken,
+}
+
+/// What a link needs after its turn.
+pub(super) enum Next {
+    Readable,
+    Writable,
+    Close,
+    /// It is no reader but this driver, which we asked to connect.
+    ReadFrom(PeerId),
+}
 
 #[derive(Default)]
 struct Leases {
@@ -28,101 +59,138 @@ struct Leases {
     has_file: [bool; 2],
 }
 
-impl Exchange {
-    /// Takes a connection that has proved the token.
-    pub(crate) fn accept(self: &Arc<Self>, stream: Stream) {
-        let exchange = Arc::clone(self);
-        // Without a thread the connection is dropped, and the reader tries again.
-        let _ = spawn("serve", move || match frame::receive(&stream) {
-            Ok(Opening::Reader) => exchange.serve(&stream),
-            Ok(Opening::Holder(driver)) => exchange.dialled_by(driver, Ok(stream)),
-            Err(_) => {}
-        });
-    }
-
-    /// Connects to a worker that wants our values, and serves it.
-    pub(crate) fn dial_reader(self: &Arc<Self>, reader: Contact) {
-        let (exchange, peer) = (Arc::clone(self), reader.peer);
-        let failed = move |exchange: &Self, cause: Error| {
-            let cause = Error::io("the driver cannot send a large argument", cause);
-            exchange.uplink.send(HolderReport::DialFailed(peer, cause));
-        };
-        let spawned = spawn("serve", move || {
-            match exchange.dial(&reader, &Opening::Holder(exchange.holder.contact.peer)) {
-                Ok(stream) => exchange.serve(&stream),
-                Err(cause) => failed(&exchange, cause),
-            }
-        });
-        spawned.unwrap_or_else(|cause| failed(self, cause.into()));
-    }
-
-    fn serve(&self, stream: &Stream) {
-        let mut leases = Leases::default();
-        let _ = self.answer_requests(stream, &mut leases);
-        if !leases.lent.is_empty() {
-            stream.shutdown(Shutdown::Write);
-            let end = io::copy(&mut { stream }, &mut io::sink());
-            if end.is_err_and(|error| error.kind() != io::ErrorKind::ConnectionReset) {
-                std::mem::forget(leases);
-            }
-        }
-    }
-
-    fn answer_requests(&self, stream: &Stream, leases: &mut Leases) -> Result<()> {
+impl Reader {
+    pub(super) fn new(stream: Stream, phase: Phase) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
         stream.expect_bulk()?;
-        stream.set_read_timeout(None)?;
-        stream.set_write_timeout(Some(self.uplink.keepalive() * 3))?;
-        let mut requests = BufReader::new(stream);
-        loop {
-            match frame::receive(&mut requests)? {
-                Request::Return(lease) => drop(leases.lent.remove(&lease)),
+        Ok(Self {
+            stream,
+            phase,
+            requests: FrameReader::default(),
+            reply: Reply::default(),
+            leases: Leases::default(),
+            last_step: Instant::now(),
+        })
+    }
+
+    pub(super) fn turn(&mut self, exchange: &Exchange) -> Next {
+        for _ in 0..STEPS_IN_A_TURN {
+            let step = match self.phase {
+                Phase::Broken => return self.await_end(),
+                _ if self.reply.is_written() => self.read(exchange),
+                _ => self.reply.advance(&self.stream).map(|()| None),
+            };
+            match step {
+                Ok(Some(next)) => return next,
+                Ok(None) => self.last_step = Instant::now(),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Next::Writable,
+                Err(_) => self.break_off(),
+            }
+        }
+        if self.phase == Phase::Broken {
+            return self.await_end();
+        }
+        // Requests may wait in our own buffer, where the kernel does not see them.
+        Next::Writable
+    }
+
+    /// Handles requests until one needs a reply, or else reads more.
+    fn read(&mut self, exchange: &Exchange) -> io::Result<Option<Next>> {
+        if self.phase == Phase::Opening {
+            match self.requests.next()? {
+                Some(Opening::Reader) => self.phase = Phase::Serving,
+                Some(Opening::Holder(driver)) => return Ok(Some(Next::ReadFrom(driver))),
+                None => {}
+            }
+        }
+        while self.phase == Phase::Serving
+            && let Some(request) = self.requests.next()?
+        {
+            match request {
+                Request::Return(lease) => drop(self.leases.lent.remove(&lease)),
                 Request::Fetch { ids, may_map } => {
-                    let lends = may_map && self.holder.shm && matches!(stream, Stream::Unix(_));
-                    self.answer(stream, &ids, lends.then_some(leases))?;
+                    self.answer(exchange, &ids, may_map)?;
+                    return Ok(None);
                 }
             }
         }
+        let fill = self.requests.fill(&self.stream)?;
+        Ok((fill == Fill::Nothing).then_some(Next::Readable))
     }
 
-    fn answer(
-        &self,
-        mut stream: &Stream,
-        ids: &[ObjectId],
-        mut leases: Option<&mut Leases>,
-    ) -> Result<()> {
-        let held = lock(&self.held);
-        let extents: Vec<_> = ids.iter().map(|id| held.get(id).cloned()).collect();
-        drop(held);
-        let offer = |extent: &Option<Arc<Extent>>| match (extent, &mut leases) {
-            (None, _) => Offer::Missing,
-            (Some(extent), None) => Offer::Streamed { len: extent.len() },
-            (Some(extent), Some(leases)) => leases.lend(extent),
+    fn answer(&mut self, exchange: &Exchange, ids: &[ObjectId], may_map: bool) -> io::Result<()> {
+        let lends = may_map && exchange.holder.shm && matches!(self.stream, Stream::Unix(_));
+        let offer = |&id| {
+            let contents = lock(&exchange.held).values.get(id).map(Blob::contents);
+            match contents {
+                None => Offer::Missing,
+                Some(Contents::Small(slice)) => {
+                    let len = slice.len() as u32;
+                    self.reply.add_small(slice);
+                    Offer::Small { len }
+                }
+                Some(Contents::Large(extent)) if lends => self.lend(extent),
+                Some(Contents::Large(extent)) => {
+                    let len = extent.len();
+                    self.reply.attach(Attachment::Bytes(extent));
+                    Offer::Streamed { len }
+                }
+            }
         };
-        frame::send(stream, &extents.iter().map(offer).collect::<Vec<_>>())?;
-        for extent in extents.into_iter().flatten() {
-            match &mut leases {
-                None => stream.write_all((*extent.bytes()?).as_ref())?,
-                Some(leases) => {
-                    if !std::mem::replace(&mut leases.has_file[extent.tier() as usize], true) {
-                        descriptor::send(stream, extent.file())?;
-                    }
-                }
-            }
-        }
-        Ok(())
+        let offers: Vec<_> = ids.iter().map(offer).collect();
+        self.reply.begin(&offers)
     }
-}
 
-impl Leases {
-    fn lend(&mut self, extent: &Arc<Extent>) -> Offer {
-        self.count += 1;
-        let lease = LeaseId(self.count);
-        self.lent.insert(lease, Arc::clone(extent));
-        Offer::Lent {
+    fn lend(&mut self, extent: Arc<Extent>) -> Offer {
+        let leases = &mut self.leases;
+        if !std::mem::replace(&mut leases.has_file[extent.tier() as usize], true) {
+            self.reply.attach(Attachment::File(Arc::clone(&extent)));
+        }
+        leases.count += 1;
+        let lease = LeaseId(leases.count);
+        let offer = Offer::Lent {
             lease,
             tier: extent.tier(),
             start: extent.start(),
             len: extent.len(),
+        };
+        leases.lent.insert(lease, extent);
+        offer
+    }
+
+    /// Drops a reply that the reader has not taken for `limit`, and so lets go of its values.
+    pub(super) fn break_off_if_stalled(&mut self, limit: Duration) -> bool {
+        let is_stalled = !self.reply.is_written() && self.last_step.elapsed() > limit;
+        if is_stalled {
+            self.break_off();
+        }
+        is_stalled
+    }
+
+    fn break_off(&mut self) {
+        self.phase = Phase::Broken;
+        self.reply = Reply::default();
+        self.stream.shutdown(Shutdown::Write);
+    }
+
+    fn await_end(&mut self) -> Next {
+        if self.leases.lent.is_empty() {
+            return Next::Close;
+        }
+        match io::copy(&mut &self.stream, &mut io::sink()).map_err(|error| error.kind()) {
+            Err(ErrorKind::WouldBlock) => return Next::Readable,
+            Ok(_) | Err(ErrorKind::ConnectionReset) => self.leases.lent.clear(),
+            Err(_) => {}
+        }
+        Next::Close
+    }
+}
+
+impl Drop for Leases {
+    /// The reader may still see what is lent, and nobody is left to hear it stop.
+    fn drop(&mut self) {
+        for (_, extent) in self.lent.drain() {
+            std::mem::forget(extent);
         }
     }
 }

@@ -16,7 +16,8 @@ pub(super) enum Opening {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
-    /// Answered with a list of offers, and then with what each of them announces, in order.
+    /// Answered with a list of offers, then the bytes of the small values, and then what each of
+    /// the other offers announces, in order.
     Fetch { ids: Vec<ObjectId>, may_map: bool },
     /// The reader no longer sees this range.
     Return(LeaseId),
@@ -28,6 +29,9 @@ pub(super) struct LeaseId(pub(super) u64);
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Offer {
     Missing,
+    Small {
+        len: u32,
+    },
     /// The file's descriptor follows, if this is the link's first lease in that tier.
     Lent {
         lease: LeaseId,

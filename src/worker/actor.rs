@@ -7,11 +7,12 @@ use std::time::Instant;
 use super::core::{Next, StayId, Step};
 use super::execute::{Place, Task};
 use super::pool::{IDLE, spawn_for_user_code};
-use super::{Worker, heap, panics};
+use super::{Worker, panics};
 use crate::checkpoint::{Checkpoints, Label};
 use crate::client::IdSource;
 use crate::codec::{Encoded, Sink};
 use crate::error::{Error, Result};
+use crate::heap;
 use crate::id::SnapshotId;
 use crate::net::uplink::Waker;
 use crate::protocol::{Hosting, Run, Save, Saved, Snapshot, WorkerReport};
@@ -93,9 +94,15 @@ impl<'a> Actor<'a> {
                 .uplink
                 .send(WorkerReport::RestoreFailed(hosting.actor, cause));
         }
+        // A worker that exits lets the state be dropped first, but does not wait for a method.
+        let mut exit_delay = worker.life.delay_exit();
         while let Next::Step(step) = actor.await_step() {
             match step {
-                Step::Call(run) => actor.call(run),
+                Step::Call(run) => {
+                    drop(exit_delay);
+                    actor.call(run);
+                    exit_delay = worker.life.delay_exit();
+                }
                 Step::Save(save) => worker
                     .session
                     .uplink

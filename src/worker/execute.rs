@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::pool::ThreadNumber;
-use super::{Worker, panics};
+use super::{Worker, panics, relay};
 use crate::client::{IdSource, run_as};
 use crate::codec::Encoded;
 use crate::error::Result;
 use crate::id::{CallId, ObjectId};
-use crate::protocol::{Done, Ending, NotRun, RunKind, Shape, ToHead, Value, WorkerReport};
+use crate::protocol::{Done, Ending, NotRun, Run, RunKind, Shape, ToHead, Value, WorkerReport};
 use crate::registry::{Context, Function, Invocation, Output};
 use crate::transfer::Keep;
 
@@ -92,10 +92,12 @@ impl Worker {
         if task.run.options.timeout().is_some() {
             self.session.uplink.nudge();
         }
+        self.begin(&task.run);
         let outcome = self.execute(task, place);
         let has_run = matches!(outcome, Outcome::Ran(_));
         let ended_at = Instant::now();
         let end = self.clock.at(ended_at);
+        self.relay.end(id, end);
 
         let mut state = self.state();
         if let Some(thread) = thread {
@@ -126,12 +128,31 @@ impl Worker {
         has_run
     }
 
+    /// Makes the process's output and surroundings those of this call's job.
+    #[inline]
+    fn begin(&self, run: &Run) {
+        let job = run.as_parent().job;
+        let follows_another = self.relay.begin(relay::Call {
+            id: run.id,
+            job,
+            name: Function::with_id(run.function).name,
+            log_level: run.options.verbosity.level(),
+        });
+        self.surroundings.begin(job, follows_another, &self.session);
+    }
+
     #[inline]
     fn execute(&self, Task { mut run, fetched }: Task, place: Place<'_>) -> Outcome {
         let inputs = match fetched.map_or_else(|| self.load(std::mem::take(&mut run.inputs)), Ok) {
             Ok(inputs) => inputs,
             Err(cause) => return Outcome::NotRun(NotRun::for_want_of_input(cause)),
         };
+        if run.options.has_relative_path
+            && matches!(place, Place::Pool(_))
+            && let Err(error) = self.session.check_folder()
+        {
+            return Outcome::Ran(Err(error.in_task(Function::with_id(run.function).name)));
+        }
         let (ids, actor) = match place {
             Place::Pool(_) => (&self.ids, &mut None),
             Place::Actor(ids, state) => (ids, state),

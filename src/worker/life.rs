@@ -15,19 +15,26 @@ use std::{env, thread};
 use crossbeam_channel::bounded;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::uio::writev;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::getpid;
 use signal_hook::consts::SIGTERM;
 use signal_hook::low_level;
 
 use super::Worker;
+use super::descendants::Mark;
+use super::keeper::Keeper;
 use crate::net::rendezvous::socket_name;
 use crate::process::{exit, flush_output};
 use crate::protocol::{Dismissal, WorkerReport};
 use crate::util::{announce, counted, spawn, warn};
 
-/// How long an ending worker waits for checkpoints that are being written or deleted.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(3);
+/// How long an ending worker waits for an actor to be dropped, and for checkpoints that are being
+/// written or deleted.
+const CLEANUP_PATIENCE: Duration = Duration::from_secs(3);
 /// How long it waits for stdout, whose lock a stuck task may hold.
 const OUTPUT_PATIENCE: Duration = Duration::from_millis(500);
+/// How long it waits for the children that it has killed.
+const REAPING_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) struct Life {
     is_local: bool,
@@ -37,10 +44,17 @@ pub(super) struct Life {
     is_terminated: Arc<AtomicBool>,
     /// Has a clone for each piece of work that should finish before the process ends.
     exit_delays: Arc<()>,
+    mark: Mark,
+    _keeper: Option<Keeper>,
 }
 
 impl Life {
-    pub(super) fn new(is_local: bool, drain_limit: Duration) -> Self {
+    pub(super) fn new(
+        is_local: bool,
+        drain_limit: Duration,
+        mark: Mark,
+        keeper: Option<Keeper>,
+    ) -> Self {
         let is_terminated = Arc::new(AtomicBool::new(false));
         signal_hook::flag::register(SIGTERM, Arc::clone(&is_terminated)).expect("it has a handler");
         Self {
@@ -49,13 +63,8 @@ impl Life {
             is_ending: AtomicBool::new(false),
             is_terminated,
             exit_delays: Arc::new(()),
-        }
-    }
-
-    /// Returns to one thread only. One ending causes others, as the head hangs up on hearing of it.
-    fn claim_ending(&self) {
-        while self.is_ending.swap(true, SeqCst) {
-            thread::park();
+            mark,
+            _keeper: keeper,
         }
     }
 
@@ -67,9 +76,17 @@ impl Life {
 pub(super) const DRAINED: &str = "dista worker: drained";
 
 impl Worker {
+    /// Returns to one thread only. One ending causes others, as the head hangs up on hearing of it.
+    fn claim_ending(&self) {
+        while self.life.is_ending.swap(true, SeqCst) {
+            thread::park();
+        }
+        self.relay.release();
+    }
+
     /// The drain has run out of time.
     pub(super) fn overrun(&self) -> ! {
-        self.life.claim_ending();
+        self.claim_ending();
         let tasks = counted(self.state().core.unfinished(), "running task");
         let (results, bytes) = self.session.exchange.holdings();
         let actor = if self.state().core.is_hosting() {
@@ -92,12 +109,12 @@ impl Worker {
     }
 
     pub(super) fn dismissed(&self, reason: Dismissal) -> ! {
-        self.life.claim_ending();
+        self.claim_ending();
         let has_drained = reason == Dismissal::Drained || self.is_draining();
         self.wind_up(has_drained.then_some(DRAINED));
         if reason == Dismissal::Restart && !has_drained && !self.life.is_local {
             warn("dista worker: starting afresh, to be rid of a task that does not return");
-            start_afresh(&self.life);
+            start_afresh(self);
         }
         exit(0)
     }
@@ -106,12 +123,12 @@ impl Worker {
         if self.life.is_local || self.is_draining() {
             self.dismissed(Dismissal::Stop);
         }
-        self.life.claim_ending();
+        self.claim_ending();
         warn(format_args!(
             "dista worker: lost the head ({why}); dropping its work and rejoining"
         ));
         self.wind_up(None);
-        start_afresh(&self.life)
+        start_afresh(self)
     }
 
     fn is_draining(&self) -> bool {
@@ -135,7 +152,7 @@ impl Worker {
         exchange.close();
         exchange.store().trim();
 
-        let deadline = Instant::now() + CHECKPOINT_PATIENCE;
+        let deadline = Instant::now() + CLEANUP_PATIENCE;
         while Arc::strong_count(&self.life.exit_delays) > 1 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
@@ -161,7 +178,23 @@ fn leave() -> ! {
     low_level::exit(0)
 }
 
-fn start_afresh(life: &Life) -> ! {
+/// The keeper would end them too, but only their parent can reap them.
+fn end_descendants(mark: Mark) {
+    let mut killed = Vec::new();
+    mark.kill_all(getpid(), |process| killed.push(process));
+    let deadline = Instant::now() + REAPING_PATIENCE;
+    for process in killed {
+        while waitpid(process, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive)
+            && Instant::now() < deadline
+        {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+fn start_afresh(worker: &Worker) -> ! {
+    let life = &worker.life;
+    end_descendants(life.mark);
     // The new process must not miss a SIGTERM. Until `exec` another thread takes it, and ends this
     // process, which has nothing left to hand over. After that it waits for the new handler.
     // SAFETY: `leave` only calls `writev` and `_exit`, which a signal handler may.
@@ -176,10 +209,14 @@ fn start_afresh(life: &Life) -> ! {
         .filter(|path| path.exists())
         .unwrap_or("/proc/self/exe".into());
     let mut arguments = env::args_os();
-    let cause = Command::new(path)
+    let mut command = Command::new(path);
+    command
         .arg0(arguments.next().unwrap_or_default())
-        .args(arguments)
-        .exec();
+        .args(arguments);
+    worker.surroundings.restore(&mut command);
+    // Or this keeper would take the next one for a task's child.
+    life.mark.remove();
+    let cause = command.exec();
     warn(format_args!("dista worker: cannot start afresh: {cause}"));
     exit(1)
 }

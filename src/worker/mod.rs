@@ -7,13 +7,16 @@
 mod activity;
 mod actor;
 pub(crate) mod core;
+mod descendants;
 mod execute;
-mod heap;
+mod keeper;
 mod life;
 mod metrics;
 mod panics;
 mod pool;
+mod relay;
 mod start;
+mod surroundings;
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, Thread};
@@ -22,8 +25,10 @@ use std::time::{Duration, Instant};
 use self::core::{Core, Exit, Instruction, StayId};
 use self::execute::Inputs;
 use self::pool::Pool;
-pub(crate) use self::pool::STACK_BYTES;
+use self::relay::Relay;
 pub(crate) use self::start::{is_this_process, serve_cluster, serve_local};
+pub(crate) use self::surroundings::CoreShare;
+use self::surroundings::{Surroundings, stack_bytes};
 use crate::checkpoint::Checkpoints;
 use crate::client::{Home, IdSource, Session};
 use crate::error::{Error, ErrorKind, Result};
@@ -44,6 +49,8 @@ struct Worker {
     decoded: Decoded,
     checkpoints: Option<Checkpoints>,
     life: life::Life,
+    relay: &'static Relay,
+    surroundings: Surroundings,
 }
 
 struct State {
@@ -226,6 +233,7 @@ impl Home for Worker {
     }
 
     fn tick(self: Arc<Self>, now: Instant) -> Option<Instant> {
+        self.relay.tick();
         let mut state = self.state();
         let State { core, pool, .. } = &mut *state;
         let now = self.clock.at(now);
@@ -247,6 +255,9 @@ impl Home for Worker {
                 Error::new(ErrorKind::Limit, text)
             })?;
         let outcome = state.core.begin_wait(call, wait, self.clock.now());
+        if outcome.is_ok() {
+            self.relay.pause(call);
+        }
         self.carry_out(&mut state);
         outcome
     }
@@ -265,6 +276,9 @@ impl Home for Worker {
 
     fn await_slot(&self, call: CallId) {
         drop(self.park_for_slot(call, self.state()));
+        if let Some(job) = self.relay.resume(call) {
+            self.surroundings.resume(job);
+        }
     }
 
     fn is_cancelled(self: Arc<Self>, call: CallId) -> bool {

@@ -12,12 +12,12 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use super::activity::Observer;
 use super::core::Activity;
 use super::execute::{Place, Task};
-use super::{State, Worker, heap};
+use super::relay::SignalStack;
+use super::{State, Worker, stack_bytes};
+use crate::heap;
 use crate::id::CallId;
 use crate::net::uplink::{Uplink, Waker};
 
-/// As much as a main thread has.
-pub(crate) const STACK_BYTES: usize = 8 << 20;
 /// A thread that has had nothing to do for this long gives back its heap, or ends if it is spare.
 pub(super) const IDLE: Duration = Duration::from_secs(1);
 
@@ -224,7 +224,10 @@ pub(super) fn spawn_for_user_code(
 ) -> io::Result<()> {
     thread::Builder::new()
         .name(format!("dista-{name}"))
-        .stack_size(STACK_BYTES)
-        .spawn(work)
+        .stack_size(stack_bytes())
+        .spawn(|| {
+            let _signal_stack = SignalStack::install();
+            work();
+        })
         .map(drop)
 }

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::IpAddr;
-use std::path::Path;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, OnceLock};
 use std::time::{Duration, Instant};
@@ -13,18 +13,23 @@ use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
 
 use super::core::{Core, Limits};
+use super::descendants::Mark;
 use super::execute::PUMP_INTERVAL;
+use super::keeper::Keeper;
 use super::life::{DRAINED, Life};
-use super::{Clock, State, Worker, heap, panics};
+use super::pool::{ThreadNumber, spawn_for_user_code};
+use super::relay::{Relay, SignalStack};
+use super::surroundings::{Surroundings, is_this_stack_enough};
+use super::{Clock, State, Worker, panics};
 use crate::checkpoint::Checkpoints;
-use crate::client::{IdSource, Session};
+use crate::client::{Folder, IdSource, Session};
 use crate::config::{Config, join_address, split_address};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::id::PeerId;
 use crate::net::gate::Gate;
 use crate::net::handshake::TokenGuard;
 use crate::net::join::{greet, join};
-use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous, socket_name};
+use crate::net::rendezvous::{HEAD_SOCKET, Rendezvous, RunId, socket_name};
 use crate::net::stream::{Listener, Stream};
 use crate::net::token::Token;
 use crate::net::uplink::Uplink;
@@ -32,12 +37,15 @@ use crate::net::{address, http};
 use crate::process::{allow_many_descriptors, exit};
 use crate::protocol::{Build, Contact, Hello, Member, Role, Welcome, WorkerReport};
 use crate::registry;
-use crate::shm::Store;
+use crate::shm::{Share, Store};
 use crate::transfer::Holder;
 use crate::util::{announce, spawn};
 
 /// How long a SIGTERM waits for a greeting that is under way.
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
+/// SIGTERMs that come this close together are one request. `timeout` signals its child, and then
+/// its whole group.
+const SIGTERM_ECHO: Duration = Duration::from_millis(250);
 
 static IS_WORKER: AtomicBool = AtomicBool::new(false);
 static HAS_GREETED: AtomicBool = AtomicBool::new(false);
@@ -75,7 +83,7 @@ pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
     };
     let build = registry::build(config)?;
     let token = Token::find(config)?;
-    let mut newcomer = Newcomer::new(config, build, token, &config.store_dir(), false)?;
+    let mut newcomer = Newcomer::new(config, build, token, None)?;
     let port = port.unwrap_or(0);
     let listener = address::listen(config.bind.as_deref(), port).map_err(|cause| {
         let remedy = match cause.kind() {
@@ -110,52 +118,50 @@ pub(crate) fn serve_cluster(config: &Config, head: &str) -> Result<Infallible> {
     newcomer.serve(stream, welcome, address)
 }
 
-/// Serves the head whose private folder is `folder`.
+/// Serves the head of the local runtime `run`.
 pub(crate) fn serve_local(
     config: &Config,
     build: Build,
     token: Token,
-    folder: &Path,
+    run: RunId,
 ) -> Result<Infallible> {
-    let newcomer = Newcomer::new(config, build, token, folder, true)?;
-    let address = folder
-        .join(socket_name(newcomer.peer))
-        .display()
-        .to_string();
-    let gone = |cause: Error| Error::new(ErrorKind::HeadLost, cause.to_string());
-    let stream = newcomer
-        .neighbours
-        .connect(HEAD_SOCKET)
-        .map_err(|cause| gone(cause.into()))?;
+    let newcomer = Newcomer::new(config, build, token, Some(run))?;
+    let address = run.address(&socket_name(newcomer.peer));
+    let stream = newcomer.neighbours.connect(HEAD_SOCKET)?;
+    // The head has a worker killed once its link closes, and one that fails must first say why.
+    std::mem::forget(stream.as_fd().try_clone_to_owned()?);
     let hello = newcomer.hello(address.clone());
-    let welcome = greet(&stream, &newcomer.token, "the head", &hello).map_err(gone)?;
+    let welcome = greet(&stream, &newcomer.token, "the head", &hello)?;
     newcomer.serve(stream, welcome, address)
 }
 
 impl<'a> Newcomer<'a> {
-    fn new(
-        config: &'a Config,
-        build: Build,
-        token: Token,
-        folder: &Path,
-        is_local: bool,
-    ) -> Result<Self> {
+    fn new(config: &'a Config, build: Build, token: Token, run: Option<RunId>) -> Result<Self> {
+        let is_local = run.is_some();
         IS_WORKER.store(true, Relaxed);
         allow_many_descriptors();
-        heap::keep_warm();
         hear_sigterm()?;
+        let workers = config.worker_count();
+        let share = if is_local {
+            Share::LocalWorker { workers }
+        } else {
+            Share::Whole
+        };
         Ok(Self {
             config,
             peer: PeerId::random(),
             member: Member::this_process(build, config),
             token,
-            store: Store::open(config, if is_local { config.worker_count() } else { 1 })?,
+            store: Store::open(config, share)?,
             checkpoints: config
                 .checkpoint_uri
                 .as_deref()
                 .map(Checkpoints::open)
                 .transpose()?,
-            neighbours: Rendezvous::open(folder)?,
+            neighbours: match run {
+                Some(run) => Rendezvous::Run(run),
+                None => Rendezvous::open(&config.store_dir())?,
+            },
             listeners: Vec::new(),
             is_local,
         })
@@ -197,6 +203,11 @@ impl<'a> Newcomer<'a> {
                 Error::config(format!("cannot make a socket in DISTA_STORE_DIR: {cause}"))
             })?);
         }
+        let mut relay = Relay::new(is_local)?;
+        let mark = Mark::random().map_err(io::Error::from)?;
+        let keeper = Keeper::start(&mut relay, mark)?;
+        mark.apply();
+        let surroundings = Surroundings::prepare(config, is_local)?;
         let contact = Contact {
             peer,
             address: Some(address),
@@ -208,7 +219,7 @@ impl<'a> Newcomer<'a> {
             neighbours: Some(neighbours),
             shm: config.shm(),
         };
-        let session = Session::new(Uplink::new(stream, welcome)?, holder, config);
+        let session = Session::new(Uplink::new(stream, welcome)?, holder, config, welcome);
         let exchange = Arc::clone(&session.exchange);
         Gate::spawn(
             listeners,
@@ -218,6 +229,7 @@ impl<'a> Newcomer<'a> {
             },
         )?;
 
+        let relay = relay.start(&session.uplink)?;
         let worker = WORKER.get_or_init(|| {
             Arc::new(Worker {
                 session,
@@ -227,7 +239,9 @@ impl<'a> Newcomer<'a> {
                 unhosted: Condvar::new(),
                 decoded: Default::default(),
                 checkpoints,
-                life: Life::new(is_local, config.drain_timeout()),
+                life: Life::new(is_local, config.drain_timeout(), mark, keeper),
+                relay,
+                surroundings,
             })
         });
         // The first slot is this thread, whose heap alone can keep very large blocks warm.
@@ -239,11 +253,30 @@ impl<'a> Newcomer<'a> {
             .session
             .uplink
             .start(worker.session.clone(), PUMP_INTERVAL)?;
-        worker
-            .session
-            .uplink
-            .send(WorkerReport::SetUp(run_setups()));
-        worker.work(first_slot);
+        if is_this_stack_enough() {
+            let _signal_stack = SignalStack::install();
+            worker.set_up_and_work(first_slot);
+        }
+        spawn_for_user_code("slot", move || worker.set_up_and_work(first_slot))?;
+        loop {
+            std::thread::park();
+        }
+    }
+}
+
+impl Worker {
+    fn set_up_and_work(self: &Arc<Self>, first_slot: ThreadNumber) -> ! {
+        // A setup function may start a thread pool.
+        if !registry::setups().is_empty() {
+            self.surroundings.share_cores(&self.session);
+        }
+        let outcome = run_setups();
+        self.relay.forward_records();
+        if let Some(folder) = Folder::current() {
+            self.session.workers_folder.get_or_init(|| folder);
+        }
+        self.session.uplink.send(WorkerReport::SetUp(outcome));
+        self.work(first_slot);
         unreachable!("the first slot's thread is never spare")
     }
 }
@@ -273,7 +306,7 @@ fn await_joining() -> Option<&'static Arc<Worker>> {
     WORKER.get()
 }
 
-/// The first SIGTERM drains the worker, and the second ends it.
+/// The first SIGTERM drains the worker, and a later one ends it.
 fn hear_sigterm() -> Result<()> {
     let mut signals = Signals::new([SIGTERM])?;
     SigSet::from(Signal::SIGTERM)
@@ -282,6 +315,7 @@ fn hear_sigterm() -> Result<()> {
     Ok(spawn("signals", move || {
         let mut signals = signals.forever();
         signals.next();
+        let echoes_end = Instant::now() + SIGTERM_ECHO;
         match await_joining() {
             Some(worker) => worker.update(Core::begin_drain),
             None => {
@@ -289,7 +323,7 @@ fn hear_sigterm() -> Result<()> {
                 exit(0);
             }
         }
-        signals.next();
+        signals.find(|_| Instant::now() >= echoes_end);
         if let Some(worker) = WORKER.get() {
             worker.remove_socket();
         }

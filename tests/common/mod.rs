@@ -2,6 +2,7 @@
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
+mod cap;
 mod cluster;
 mod gate;
 mod memory;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use dista::{ErrorKind, Runtime};
 
+pub use self::cap::Cap;
 pub use self::cluster::Cluster;
 pub use self::gate::{Gate, Scratch, Tally};
 pub use self::memory::{MIB, is_filled_with, occupied_bytes, private_bytes};

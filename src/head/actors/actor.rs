@@ -146,6 +146,23 @@ impl Actor {
         ]
     }
 
+    /// The calls for want of whose inputs it is idle, or is about to be.
+    pub(in crate::head) fn starved_calls(&self) -> Vec<CallId> {
+        match self.place {
+            Place::AwaitingInputs(constructor) => vec![constructor],
+            _ if self
+                .log
+                .unanswered()
+                .filter(|entry| entry.fate != Fate::Skipped)
+                .nth(1)
+                .is_some() =>
+            {
+                Vec::new()
+            }
+            _ => self.mailbox.first_calls().collect(),
+        }
+    }
+
     pub(in crate::head) fn death(&self, why: impl Display) -> Error {
         Error::new(
             ErrorKind::ActorDied,
@@ -290,8 +307,20 @@ impl Actor {
                 },
             );
         }
+        self.restart(how, effects)
+    }
+
+    fn restart(&mut self, why: &str, effects: &mut Effects) -> Result<()> {
+        self.change_host(effects)?;
         self.counts.restarts += 1;
-        self.change_host(effects)
+        let Birth {
+            id, job, type_name, ..
+        } = &self.birth;
+        effects.push(Effect::Notice(
+            *job,
+            format!("the actor {type_name} {id:?} is being restored, as {why}"),
+        ));
+        Ok(())
     }
 
     /// The running method has passed its time limit and does not return. The state is as good as
@@ -305,8 +334,10 @@ impl Actor {
             return Err(self.unrestorable(why));
         }
         self.log.skip(position, effects);
-        self.counts.restarts += 1;
-        self.change_host(effects)
+        self.restart(
+            "a method has passed its time limit and does not return",
+            effects,
+        )
     }
 
     fn change_host(&mut self, effects: &mut Effects) -> Result<()> {

@@ -54,6 +54,11 @@ impl Mailbox {
         self.lanes.values().flatten().copied()
     }
 
+    /// The call that holds up each lane.
+    pub(super) fn first_calls(&self) -> impl Iterator<Item = CallId> {
+        self.lanes.values().map(|lane| lane[0])
+    }
+
     /// The nearest call that `call` waits behind.
     pub(super) fn call_before(&self, call: CallId) -> Option<CallId> {
         let mut previous = self.queued.get(&call)?.previous?;

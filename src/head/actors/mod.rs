@@ -13,7 +13,7 @@ mod snapshots;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rustc_hash::FxHashMap;
 
@@ -23,6 +23,9 @@ pub(super) use self::replay::{Admission, Submission};
 use super::effect::{Effect, Effects};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{ActorId, CallId, JobId};
+
+/// A call to an actor that died longer ago learns only that it is gone.
+const DEATH_REASONS: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Actors {
@@ -44,8 +47,15 @@ struct Record {
 #[derive(Default)]
 struct JobActors {
     living: BTreeSet<ActorId>,
-    /// Why the others have died, unless they were killed.
-    death_reasons: FxHashMap<ActorId, Error>,
+    /// Why the last few have died, unless they were killed.
+    death_reasons: VecDeque<(ActorId, Error)>,
+}
+
+impl JobActors {
+    fn record_death(&mut self, actor: ActorId, why: Error) {
+        self.death_reasons.truncate(DEATH_REASONS - 1);
+        self.death_reasons.push_front((actor, why));
+    }
 }
 
 /// What an actor goes with. A task that runs again makes its actors again, so those of an attempt
@@ -92,6 +102,10 @@ impl Actors {
             .map_or([None; 2], |actor| actor.calls_ahead_of(call))
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.actors.is_empty()
+    }
+
     pub(super) fn counts(&self) -> Counts {
         self.actors.values().fold(self.past_counts, |sum, record| {
             sum.plus(record.actor.counts())
@@ -103,14 +117,14 @@ impl Actors {
         let known = self
             .jobs
             .get(&job)
-            .and_then(|job| job.death_reasons.get(&id));
+            .and_then(|job| job.death_reasons.iter().find(|(dead, _)| *dead == id));
         let unknown = || {
             Error::new(
                 ErrorKind::ActorDied,
                 "the actor was killed, or its driver has left",
             )
         };
-        known.cloned().unwrap_or_else(unknown)
+        known.map_or_else(unknown, |(_, why)| why.clone())
     }
 
     pub(super) fn create(&mut self, birth: Birth, maker: Option<Maker>) {
@@ -131,11 +145,7 @@ impl Actors {
 
     /// The actor `id` will not be made.
     pub(super) fn refuse(&mut self, job: JobId, id: ActorId, why: Error) {
-        self.jobs
-            .entry(job)
-            .or_default()
-            .death_reasons
-            .insert(id, why);
+        self.jobs.entry(job).or_default().record_death(id, why);
     }
 
     /// Applies `change` to an actor, if it lives. An error ends the actor, and is its death reason.
@@ -212,7 +222,7 @@ impl Actors {
         let job = self.jobs.get_mut(&actor.job()).expect("a job with actors");
         job.living.remove(&id);
         if !actor.is_killed() {
-            job.death_reasons.insert(id, why.clone());
+            job.record_death(id, why.clone());
         }
         effects.push(Effect::ActorEnded(id, actor.job()));
         actor.end(&why, effects);
@@ -273,7 +283,7 @@ impl Actors {
     }
 
     #[cfg(test)]
-    pub(super) fn is_empty(&self) -> bool {
+    pub(super) fn has_no_records(&self) -> bool {
         self.actors.is_empty() && self.jobs.is_empty() && self.by_maker.is_empty()
     }
 }

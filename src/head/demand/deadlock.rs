@@ -2,16 +2,19 @@
 //!
 //! A wait for some of several results is stuck only if too many of them are. So the search first
 //! works out which calls can end, and then looks for a cycle among the rest.
+//!
+//! A wait for room is the runtime's own doing. A cycle through one is no error: the caller is given
+//! an overdraft.
 
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{Demand, Graph, Watch};
+use super::{Demand, Graph, Waiter, Watch};
 use crate::error::{Error, ErrorKind};
 use crate::head::effect::{Effect, Effects, Reason};
 use crate::id::CallId;
-use crate::protocol::Until;
+use crate::protocol::{FromHead, Ticket, Until};
 
 /// A search is followed by a pause of this length for each edge that it has followed. A deadlock
 /// lasts, so it is still found, and a large graph takes a small share of the head's time.
@@ -48,8 +51,21 @@ struct Need {
     awaited: Vec<usize>,
     /// How many more of those must be found able to end.
     lacking: usize,
-    /// It is the call's own wait, and not its place in a queue.
-    is_wait: bool,
+    cause: Cause,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cause {
+    /// The call's inputs, and its place in an actor's queue.
+    Predecessors,
+    Wait,
+    Room(Ticket),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RoomWaits {
+    Ignored,
+    Counted,
 }
 
 struct Node {
@@ -78,12 +94,20 @@ impl Demand {
         graph: Graph<'_>,
         effects: &mut Effects,
     ) {
-        if !self.pacing.is_due(now, effects) || graph.actors.len() == 0 {
+        if !self.pacing.is_due(now, effects) || graph.actors.is_empty() {
             return;
         }
-        let mut search = Search::new(self, graph);
-        search.explore();
-        search.clear_those_that_can_end();
+        let has_found_one =
+            self.fail_a_cycle(graph, effects) || self.grant_an_overdraft(graph, effects);
+        if has_found_one {
+            // There may be another.
+            self.pacing.note_new_edges();
+            effects.wake_at(now);
+        }
+    }
+
+    fn fail_a_cycle(&mut self, graph: Graph<'_>, effects: &mut Effects) -> bool {
+        let search = Search::run(self, graph, RoomWaits::Ignored);
         let cycle = search.cycle();
         if let Some(cycle) = &cycle {
             let error = search.describe(cycle);
@@ -92,17 +116,45 @@ impl Demand {
             }
         }
         let has_found_one = cycle.is_some();
-        self.pacing.pause = PAUSE_PER_EDGE * search.edges;
-        if has_found_one {
-            // There may be another.
-            self.pacing.note_new_edges();
-            effects.wake_at(now);
+        self.pacing.pause += PAUSE_PER_EDGE * search.edges;
+        has_found_one
+    }
+
+    fn grant_an_overdraft(&mut self, graph: Graph<'_>, effects: &mut Effects) -> bool {
+        if !self.waiters.values().any(Waiter::waits_for_room) {
+            return false;
         }
+        let search = Search::run(self, graph, RoomWaits::Counted);
+        let as_room_wait = |need: &Need| match need.cause {
+            Cause::Room(watch) if need.lacking > 0 => Some((search.nodes[need.node].call, watch)),
+            _ => None,
+        };
+        // One on a cycle is best, but the cycle may be stuck only for want of room elsewhere.
+        let cycle = search.cycle().unwrap_or_default();
+        let found = cycle
+            .into_iter()
+            .chain(&search.needs)
+            .find_map(as_room_wait);
+        self.pacing.pause += PAUSE_PER_EDGE * search.edges;
+        let Some((call, watch)) = found else {
+            return false;
+        };
+        effects.send(self.waiters[&call].who.worker, FromHead::Overdraft(watch));
+        self.unwatch(call, watch);
+        true
+    }
+}
+
+impl Waiter {
+    fn waits_for_room(&self) -> bool {
+        self.watches
+            .values()
+            .any(|watch| matches!(watch.until, Until::Room(_)))
     }
 }
 
 impl<'a> Search<'a> {
-    fn new(demand: &'a Demand, graph: Graph<'a>) -> Self {
+    fn run(demand: &'a Demand, graph: Graph<'a>, room_waits: RoomWaits) -> Self {
         let mut search = Self {
             demand,
             graph,
@@ -112,10 +164,15 @@ impl<'a> Search<'a> {
             edges: demand.waiters.len() as u32 / 16,
         };
         for (&call, waiter) in &demand.waiters {
-            if waiter.actor.is_some() {
+            // Tasks on one worker share an account, so they alone can make a cycle through it.
+            if waiter.who.actor.is_some()
+                || room_waits == RoomWaits::Counted && waiter.waits_for_room()
+            {
                 search.position(call);
             }
         }
+        search.explore(room_waits);
+        search.clear_those_that_can_end();
         search
     }
 
@@ -131,27 +188,40 @@ impl<'a> Search<'a> {
         })
     }
 
-    fn explore(&mut self) {
+    fn explore(&mut self, room_waits: RoomWaits) {
         let Self { demand, graph, .. } = *self;
         let mut node = 0;
         while let Some(&Node { call, .. }) = self.nodes.get(node) {
             let first = self.needs.len();
-            self.add_need(node, graph.predecessors(call), 0, false);
+            self.add_need(node, graph.predecessors(call), 0, Cause::Predecessors);
             let watches = demand
                 .waiters
                 .get(&call)
-                .map_or_default(|it| it.watches.values());
-            for Watch { results, until } in watches {
-                let spare = match *until {
-                    Until::Pending(spare) => spare as usize,
-                    Until::FirstError if graph.objects.first_failure(results).is_none() => 0,
-                    Until::FirstError | Until::Deadline => continue,
+                .map_or_default(|it| it.watches.iter());
+            for (&ticket, Watch { results, until }) in watches {
+                let (spare, cause) = match *until {
+                    Until::Pending(spare) => (spare, Cause::Wait),
+                    Until::FirstError if graph.objects.first_failure(results).is_none() => {
+                        (0, Cause::Wait)
+                    }
+                    Until::Room(spare) if room_waits == RoomWaits::Counted => {
+                        (spare, Cause::Room(ticket))
+                    }
+                    // A caller may well repeat a timed wait until it succeeds.
+                    Until::Deadline if room_waits == RoomWaits::Counted => (0, Cause::Wait),
+                    Until::FirstError | Until::Room(_) | Until::Deadline => continue,
                 };
                 self.edges = self.edges.saturating_add(results.len() as u32);
-                let makers = results
-                    .iter()
-                    .filter_map(|&id| graph.objects.awaited_maker(id));
-                self.add_need(node, makers, spare, true);
+                let makers = results.iter().filter_map(|&id| match cause {
+                    Cause::Room(_) => graph.objects.maker(id),
+                    _ => graph.objects.awaited_maker(id),
+                });
+                self.add_need(node, makers, spare as usize, cause);
+            }
+            if room_waits == RoomWaits::Counted
+                && let Some(waiter) = demand.waiters.get(&call)
+            {
+                self.add_need(node, graph.makers(&waiter.wanted), 0, Cause::Wait);
             }
             self.nodes[node].needs = first..self.needs.len();
             self.nodes[node].unmet_needs = self.needs.len() - first;
@@ -165,7 +235,7 @@ impl<'a> Search<'a> {
         node: usize,
         calls: impl Iterator<Item = CallId>,
         spare: usize,
-        is_wait: bool,
+        cause: Cause,
     ) {
         let Self { demand, graph, .. } = *self;
         // Most calls wait for nothing, and need no node.
@@ -185,7 +255,7 @@ impl<'a> Search<'a> {
                 node,
                 lacking: awaited.len() - spare,
                 awaited,
-                is_wait,
+                cause,
             });
         }
     }
@@ -240,7 +310,7 @@ impl<'a> Search<'a> {
     }
 
     fn victims(&self, cycle: &[&Need]) -> Vec<CallId> {
-        let waits = cycle.iter().filter(|need| need.is_wait);
+        let waits = cycle.iter().filter(|need| need.cause == Cause::Wait);
         let newest =
             waits.max_by_key(|need| self.demand.waiters[&self.nodes[need.node].call].own_rank);
         let newest = newest.expect("queues and inputs alone make no cycle");
@@ -254,7 +324,7 @@ impl<'a> Search<'a> {
             .iter()
             .filter_map(|need| self.demand.waiters.get(&self.nodes[need.node].call));
         let names: Vec<_> = waiters
-            .filter_map(|waiter| waiter.actor)
+            .filter_map(|waiter| waiter.who.actor)
             .map(|actor| format!("{} {actor:?}", self.graph.actors.type_name(actor)))
             .collect();
         let text = match &names[..] {

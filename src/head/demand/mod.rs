@@ -14,7 +14,7 @@ use super::actors::Actors;
 use super::calls::{Call, Calls, State};
 use super::effect::{Effect, Effects};
 use super::objects::Objects;
-use crate::id::{ActorId, CallId, IdMap, ObjectId};
+use crate::id::{ActorId, CallId, IdMap, ObjectId, PeerId};
 use crate::protocol::{Ticket, Until, Wait};
 
 /// Orders waiters by when they first waited. A call has the rank of the newest waiter that needs it.
@@ -40,9 +40,17 @@ pub(super) struct Demand {
     pacing: Pacing,
 }
 
-struct Waiter {
+/// An attempt that waits.
+#[derive(Clone, Copy)]
+pub(super) struct Who {
+    pub(super) call: CallId,
+    pub(super) worker: PeerId,
     /// The actor whose method it is.
-    actor: Option<ActorId>,
+    pub(super) actor: Option<ActorId>,
+}
+
+struct Waiter {
+    who: Who,
     own_rank: Rank,
     /// What it passes on: its own rank, or that of a newer waiter that needs it.
     rank: Rank,
@@ -91,16 +99,15 @@ impl Demand {
         self.ranks.get(call).copied().unwrap_or_default()
     }
 
-    /// The attempt at `call` waits. Returns the rank that it has as a waiter.
+    /// Returns the rank that the attempt has as a waiter.
     pub(super) fn wait(
         &mut self,
-        call: CallId,
-        actor: Option<ActorId>,
+        who: Who,
         wait: Wait,
         graph: Graph<'_>,
         effects: &mut Effects,
     ) -> Rank {
-        let waiter = self.waiter(call, actor);
+        let waiter = self.waiter(who);
         let Wait {
             watch,
             results,
@@ -114,23 +121,20 @@ impl Demand {
             .until = until;
         let Waiter { own_rank, rank, .. } = *waiter;
         self.raise(awaited, rank, graph, effects);
-        if until != Until::Deadline {
-            self.pacing.note_new_edges();
-        }
+        self.pacing.note_new_edges();
         own_rank
     }
 
-    /// The attempt at `call` needs `results`, but is free to go on without them.
+    /// An attempt needs `results`, but is free to go on without them.
     pub(super) fn want(
         &mut self,
-        call: CallId,
-        actor: Option<ActorId>,
+        who: Who,
         results: Vec<ObjectId>,
         graph: Graph<'_>,
         effects: &mut Effects,
     ) {
         let needed = graph.makers(&results).collect();
-        let waiter = self.waiter(call, actor);
+        let waiter = self.waiter(who);
         if waiter.wanted.len() == waiter.wanted.capacity() {
             waiter
                 .wanted
@@ -140,13 +144,14 @@ impl Demand {
         waiter.wanted.extend(results);
         let rank = waiter.rank;
         self.raise(needed, rank, graph, effects);
+        self.pacing.note_new_edges();
     }
 
-    fn waiter(&mut self, call: CallId, actor: Option<ActorId>) -> &mut Waiter {
-        self.waiters.entry(call).or_insert_with(|| {
+    fn waiter(&mut self, who: Who) -> &mut Waiter {
+        self.waiters.entry(who.call).or_insert_with(|| {
             self.newest.0 += 1;
             Waiter {
-                actor,
+                who,
                 own_rank: self.newest,
                 rank: self.newest,
                 watches: BTreeMap::new(),
@@ -156,7 +161,7 @@ impl Demand {
     }
 
     /// Gives `rank` to `pending`, and to all that they wait for.
-    fn raise(
+    pub(super) fn raise(
         &mut self,
         mut pending: Vec<CallId>,
         rank: Rank,

@@ -3,11 +3,9 @@
 //! A stored object has one holder that answers for it. Any object may also have copies, which their
 //! processes keep until they are told that it is freed.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::FxHashMap;
 
-use crate::id::{ObjectId, PeerId};
+use crate::id::{IdMap, ObjectId, PeerId};
 
 #[derive(Default)]
 pub(super) struct Holders {
@@ -17,7 +15,7 @@ pub(super) struct Holders {
 
 #[derive(Default)]
 struct Holding {
-    sizes: BTreeMap<ObjectId, u64>,
+    objects: IdMap<ObjectId, ()>,
     bytes: u64,
 }
 
@@ -25,22 +23,34 @@ impl Holders {
     pub(super) fn add(&mut self, holder: PeerId, id: ObjectId, size: u64) {
         let holding = self.holdings.entry(holder).or_default();
         holding.bytes += size;
-        holding.bytes -= holding.sizes.insert(id, size).unwrap_or(0);
+        holding.objects.insert(id, ());
+    }
+
+    /// A value has gone, though the same holder may have another under its id.
+    pub(super) fn subtract(&mut self, holder: PeerId, size: u64) {
+        self.holdings
+            .get_mut(&holder)
+            .expect("a known holder")
+            .bytes -= size;
     }
 
     pub(super) fn remove(&mut self, holder: PeerId, id: ObjectId) {
         let holding = self.holdings.get_mut(&holder).expect("a known holder");
-        holding.bytes -= holding.sizes.remove(&id).expect("an object that it holds");
-        if holding.sizes.is_empty() {
+        holding.objects.remove(id).expect("an object that it holds");
+        if holding.objects.is_empty() {
             self.holdings.remove(&holder);
         }
     }
 
-    pub(super) fn objects_of(&self, holder: PeerId) -> impl ExactSizeIterator<Item = ObjectId> {
-        self.holdings
-            .get(&holder)
-            .map_or_default(|holding| holding.sizes.keys())
-            .copied()
+    pub(super) fn objects_of(&self, holder: PeerId) -> impl Iterator<Item = ObjectId> {
+        let holding = self.holdings.get(&holder);
+        holding
+            .into_iter()
+            .flat_map(|it| it.objects.iter().map(|(id, ())| id))
+    }
+
+    pub(super) fn count_of(&self, holder: PeerId) -> usize {
+        self.holdings.get(&holder).map_or(0, |it| it.objects.len())
     }
 
     pub(super) fn bytes_of(&self, holder: PeerId) -> u64 {
@@ -66,7 +76,7 @@ impl Holders {
     pub(super) fn totals(&self) -> (usize, u64) {
         let holdings = self.holdings.values();
         (
-            holdings.clone().map(|it| it.sizes.len()).sum(),
+            holdings.clone().map(|it| it.objects.len()).sum(),
             holdings.map(|it| it.bytes).sum(),
         )
     }

@@ -29,11 +29,11 @@ impl Objects {
                     );
                 }
                 State::Inline(bytes) => inline_bytes += bytes.len() as u64,
-                State::Stored(stored) => {
-                    let holder = stored.0.holder.peer;
+                State::Stored(stored, _) => {
+                    let holder = stored.holder().peer;
                     assert!(is_member(holder), "{id:?} went with its holder");
                     assert!(self.held_by(holder).any(|held| held == id));
-                    stored_totals = (stored_totals.0 + 1, stored_totals.1 + stored.0.len);
+                    stored_totals = (stored_totals.0 + 1, stored_totals.1 + stored.len);
                 }
                 State::Failed(_) => {}
             }

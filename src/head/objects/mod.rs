@@ -8,7 +8,10 @@ mod holders;
 mod invariants;
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::ops::Deref;
+
+use rustc_hash::FxHashMap;
 
 use self::holders::Holders;
 use super::effect::{Effect, Effects};
@@ -23,6 +26,8 @@ pub(super) struct Objects {
     objects: IdMap<ObjectId, Object>,
     holders: Holders,
     inline_bytes: u64,
+    /// For each long error text, by its address: how many objects share it.
+    long_errors: FxHashMap<usize, u64>,
 }
 
 struct Object {
@@ -41,7 +46,11 @@ const _: () = assert!(size_of::<Object>() <= 48);
 enum State {
     Pending(Vec<Reader>),
     Inline(Payload),
-    Stored(Box<(Stored, Vec<Reader>)>),
+    #[allow(
+        clippy::box_collection,
+        reason = "few have readers, and millions may be held"
+    )]
+    Stored(Stored, Option<Box<Vec<Reader>>>),
     Failed(Error),
 }
 
@@ -71,7 +80,7 @@ impl State {
         match self {
             Self::Pending(_) => None,
             Self::Inline(bytes) => Some(Ok(Value::Inline(bytes.clone()))),
-            Self::Stored(stored) => Some(Ok(Value::Stored(Box::new(stored.0.clone())))),
+            Self::Stored(stored, _) => Some(Ok(Value::Stored(stored.clone()))),
             Self::Failed(error) => Some(Err(error.clone())),
         }
     }
@@ -79,7 +88,7 @@ impl State {
     fn readers(&mut self) -> Option<&mut Vec<Reader>> {
         match self {
             Self::Pending(readers) => Some(readers),
-            Self::Stored(stored) => Some(&mut stored.1),
+            Self::Stored(_, readers) => Some(readers.get_or_insert_default()),
             Self::Inline(_) | Self::Failed(_) => None,
         }
     }
@@ -90,7 +99,7 @@ impl From<Result<Value>> for State {
     fn from(outcome: Result<Value>) -> Self {
         match outcome {
             Ok(Value::Inline(bytes)) => Self::Inline(bytes),
-            Ok(Value::Stored(stored)) => Self::Stored(Box::new((*stored, Vec::new()))),
+            Ok(Value::Stored(stored)) => Self::Stored(stored, None),
             Err(error) => Self::Failed(error),
         }
     }
@@ -130,6 +139,7 @@ impl Objects {
         self.objects.len()
     }
 
+    /// The size of the inline values and of the long errors.
     pub(super) fn inline_bytes(&self) -> u64 {
         self.inline_bytes
     }
@@ -145,7 +155,7 @@ impl Objects {
 
     pub(super) fn stored(&self, id: ObjectId) -> Option<&Stored> {
         match &self.objects.get(id)?.state {
-            State::Stored(stored) => Some(&stored.0),
+            State::Stored(stored, _) => Some(stored),
             _ => None,
         }
     }
@@ -154,7 +164,7 @@ impl Objects {
     pub(super) fn size(&self, id: ObjectId) -> u64 {
         match &self.objects[id].state {
             State::Inline(bytes) => bytes.len() as u64,
-            State::Stored(stored) => stored.0.len,
+            State::Stored(stored, _) => stored.len,
             State::Pending(_) | State::Failed(_) => 0,
         }
     }
@@ -171,7 +181,24 @@ impl Objects {
         ))
     }
 
-    /// The same, unless the owner has released `id`, which ends any wait for it.
+    /// The call that reads the pending object `id`, if no other does, and its owner never will.
+    pub(super) fn sole_reader(&self, id: ObjectId) -> Option<CallId> {
+        let Object {
+            state: State::Pending(readers),
+            is_held: false,
+            ..
+        } = self.objects.get(id)?
+        else {
+            return None;
+        };
+        let mut calls = readers.iter().filter_map(|reader| match *reader {
+            Reader::Call(call) => Some(call),
+            Reader::Actor(_) => None,
+        });
+        calls.next().filter(|_| calls.next().is_none())
+    }
+
+    /// As [`maker`](Self::maker), unless the owner has released `id`, which ends any wait for it.
     pub(super) fn awaited_maker(&self, id: ObjectId) -> Option<CallId> {
         self.maker(id).filter(|_| self.objects[id].is_held)
     }
@@ -194,7 +221,7 @@ impl Objects {
             match &object.ok_or_else(|| Error::released(input))?.state {
                 State::Pending(_) => pending += 1,
                 State::Failed(error) => return Err(error.clone()),
-                State::Inline(_) | State::Stored(_) => {}
+                State::Inline(_) | State::Stored(..) => {}
             }
         }
         Ok(pending)
@@ -241,8 +268,12 @@ impl Objects {
     }
 
     /// The stored objects that `holder` answers for, in order.
-    pub(super) fn held_by(&self, holder: PeerId) -> impl ExactSizeIterator<Item = ObjectId> {
+    pub(super) fn held_by(&self, holder: PeerId) -> impl Iterator<Item = ObjectId> {
         self.holders.objects_of(holder)
+    }
+
+    pub(super) fn count_held_by(&self, holder: PeerId) -> usize {
+        self.holders.count_of(holder)
     }
 
     pub(super) fn bytes_held_by(&self, holder: PeerId) -> u64 {
@@ -367,7 +398,9 @@ impl Objects {
                 _ => {}
             }
         }
-        if let Some(kept) = object.state.readers() {
+        if !readers.is_empty()
+            && let Some(kept) = object.state.readers()
+        {
             *kept = readers;
         }
         let is_garbage = object.is_garbage();
@@ -398,7 +431,7 @@ impl Objects {
     pub(super) fn discard(&self, id: ObjectId, holder: PeerId, effects: &mut Effects) {
         if self
             .stored(id)
-            .is_none_or(|stored| stored.holder.peer != holder)
+            .is_none_or(|stored| stored.holder().peer != holder)
         {
             effects.send(holder, HolderOrder::Free(id));
         }
@@ -408,7 +441,7 @@ impl Objects {
     pub(super) fn discard_results(&self, call: CallId, ending: &Ending, effects: &mut Effects) {
         for (id, value) in call.results(u32::MAX).zip(ending.values()) {
             if let Some(stored) = value.stored() {
-                self.discard(id, stored.holder.peer, effects);
+                self.discard(id, stored.holder().peer, effects);
             }
         }
     }
@@ -417,8 +450,14 @@ impl Objects {
     fn account_for(&mut self, id: ObjectId, outcome: &Result<Value>) {
         match outcome {
             Ok(Value::Inline(bytes)) => self.inline_bytes += bytes.len() as u64,
-            Ok(Value::Stored(stored)) => self.holders.add(stored.holder.peer, id, stored.len),
-            Err(_) => {}
+            Ok(Value::Stored(stored)) => self.holders.add(stored.holder().peer, id, stored.len),
+            Err(error) => {
+                if let Some(text) = error.long_text() {
+                    let sharers = self.long_errors.entry(text.as_ptr().addr()).or_default();
+                    self.inline_bytes += if *sharers == 0 { text.len() as u64 } else { 0 };
+                    *sharers += 1;
+                }
+            }
         }
     }
 
@@ -427,14 +466,30 @@ impl Objects {
     fn drop_value(&mut self, id: ObjectId, old: State, effects: &mut Effects) {
         match old {
             State::Inline(bytes) => self.inline_bytes -= bytes.len() as u64,
-            State::Stored(stored) => {
-                let holder = stored.0.holder.peer;
-                if self.stored(id).is_none_or(|now| now.holder.peer != holder) {
+            State::Stored(stored, _) => {
+                let holder = stored.holder().peer;
+                self.holders.subtract(holder, stored.len);
+                if self
+                    .stored(id)
+                    .is_none_or(|now| now.holder().peer != holder)
+                {
                     self.holders.remove(holder, id);
                     effects.send(holder, HolderOrder::Free(id));
                 }
             }
-            State::Pending(_) | State::Failed(_) => {}
+            State::Failed(error) => {
+                if let Some(text) = error.long_text()
+                    && let Entry::Occupied(mut sharers) =
+                        self.long_errors.entry(text.as_ptr().addr())
+                {
+                    *sharers.get_mut() -= 1;
+                    if *sharers.get() == 0 {
+                        sharers.remove();
+                        self.inline_bytes -= text.len() as u64;
+                    }
+                }
+            }
+            State::Pending(_) => {}
         }
     }
 

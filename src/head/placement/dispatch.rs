@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::queue::{Lane, Taken};
 use super::worker::{Reservation, Worker};
 use super::{Placement, PoolId};
+use crate::head::backlog::Backlogs;
 use crate::head::calls::{Call, Calls, Suspicion};
 use crate::head::demand::Demand;
 use crate::head::effect::{Effect, Effects};
@@ -23,6 +24,7 @@ pub(in crate::head) struct Tables<'a> {
     pub(in crate::head) calls: &'a Calls,
     pub(in crate::head) objects: &'a Objects,
     pub(in crate::head) demand: &'a Demand,
+    pub(in crate::head) backlogs: &'a Backlogs,
 }
 
 /// The rounds of a dispatch, in order.
@@ -60,7 +62,10 @@ impl Pass<'_> {
         };
         let is_near =
             self.round == Round::Anywhere || lane.node.is_none_or(|node| node == worker.node());
-        is_safe && is_near && !lane.is_refused_by(worker.id())
+        let is_needed = lane
+            .feeds
+            .is_none_or(|actor| !self.tables.backlogs.is_behind(actor));
+        is_safe && is_near && is_needed && !lane.is_refused_by(worker.id())
     }
 }
 
@@ -145,14 +150,14 @@ impl Placement {
             return false;
         }
         let pool = worker.pool();
-        let least = worker.least_rank(self.limits.crowded_waiters);
+        let least = |job| worker.least_rank(job, self.limits.crowded_waiters);
         let queues = self
             .jobs_of(pool)
             .iter()
             .map(|&job| (job, &self.queues[&job]));
         let least_served = queues
-            .filter(|(_, queue)| {
-                !queue.is_congested && queue.ready.has(least, |lane| pass.suits(worker, lane))
+            .filter(|&(job, queue)| {
+                !queue.is_congested && queue.ready.has(least(job), |lane| pass.suits(worker, lane))
             })
             .map(|(job, queue)| (job, queue.service))
             .min_by_key(|&(_, service)| service);
@@ -191,7 +196,7 @@ impl Placement {
             return None;
         }
         let queue = self.queues.get_mut(&job).expect("a known job");
-        let least = worker.least_rank(self.limits.crowded_waiters);
+        let least = worker.least_rank(job, self.limits.crowded_waiters);
         // A task that needs a free slot stops its queue. The worker then runs dry, and has one.
         let can_start = |call: &Call| has_free_slot || !call.needs_free_slot();
         let (task, call) = match queue.ready.take(
@@ -201,7 +206,7 @@ impl Placement {
             pass.tables,
         ) {
             Taken::Task(task, call) => (task, call),
-            Taken::OutOfDate => return Some(0),
+            Taken::Skipped => return Some(0),
             Taken::Nothing => return None,
         };
         let spec = call.spec();

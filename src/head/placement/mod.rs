@@ -243,6 +243,7 @@ impl Placement {
             refused_by: self.refused_by(id),
             demand: tables.demand.rank(id),
             depth: call.depth(),
+            feeds: None,
             is_consumer: !inputs.is_empty(),
             node: if inputs.is_empty() {
                 None
@@ -267,7 +268,9 @@ impl Placement {
         let mut by_node = BTreeMap::<_, u64>::new();
         for &input in call.spec().inputs.iter() {
             if let Some(stored) = tables.objects.stored(input)
-                && let Some(holder) = self.worker(stored.holder.peer).filter(|it| it.is_serving())
+                && let Some(holder) = self
+                    .worker(stored.holder().peer)
+                    .filter(|it| it.is_serving())
             {
                 *by_node.entry(holder.node()).or_default() +=
                     stored.len / u64::from(tables.objects.pin_count(input));
@@ -333,9 +336,19 @@ impl Placement {
             .is_some()
     }
 
-    pub(super) fn task_waits(&mut self, worker: PeerId, call: CallId, rank: Rank, now: Duration) {
-        self.worker_mut(worker)
-            .set_state(call, worker::AttemptState::Waiting(rank), now);
+    pub(super) fn task_waits(
+        &mut self,
+        worker: PeerId,
+        call: CallId,
+        rank: Rank,
+        is_for_room: bool,
+        now: Duration,
+    ) {
+        self.worker_mut(worker).set_state(
+            call,
+            worker::AttemptState::Waiting { rank, is_for_room },
+            now,
+        );
     }
 
     pub(super) fn task_resumed(&mut self, worker: PeerId, call: CallId, now: Duration) {

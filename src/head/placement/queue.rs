@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::{NodeId, Tables, Turn};
 use crate::head::calls::{Call, Suspicion};
 use crate::head::demand::Rank;
-use crate::id::{CallId, PeerId};
+use crate::id::{ActorId, CallId, PeerId};
 
 /// Tasks that any worker would treat alike. Whatever can keep a task from a free slot is part of its
 /// lane, so a task that has to wait holds up no other.
@@ -19,6 +19,8 @@ pub(super) struct Lane {
     pub(super) refused_by: Option<Box<[PeerId]>>,
     pub(super) demand: Rank,
     pub(super) depth: u16,
+    /// The actor that was behind when these feeders of it were about to start.
+    pub(super) feeds: Option<ActorId>,
     pub(super) is_consumer: bool,
     /// Where most of the input bytes are.
     pub(super) node: Option<NodeId>,
@@ -34,6 +36,19 @@ impl Lane {
         self.refused_by
             .as_ref()
             .is_some_and(|workers| workers.contains(&worker))
+    }
+
+    /// The lane in which one of its tasks must wait instead, because it feeds an actor that is behind.
+    #[inline]
+    fn held_back(&self, id: CallId, tables: Tables<'_>) -> Option<Self> {
+        let actor = tables
+            .backlogs
+            .overfed_by(id, tables.calls, tables.objects)?;
+        let may_wait = self.demand == Rank::NONE && !self.is_retry();
+        may_wait.then(|| Self {
+            feeds: Some(actor),
+            ..self.clone()
+        })
     }
 
     /// The call, unless this entry for it is out of date.
@@ -57,8 +72,8 @@ pub(super) struct ReadyQueue {
 /// What came of asking a queue for a task.
 pub(super) enum Taken<'a> {
     Task(CallId, &'a Call),
-    /// An entry was dropped, so asking again may give more.
-    OutOfDate,
+    /// An entry was dropped or held back, so asking again may give more.
+    Skipped,
     Nothing,
 }
 
@@ -104,16 +119,21 @@ impl ReadyQueue {
         let Some((lane, ids)) = lanes.find(|(lane, _)| lane.demand >= least && suits(lane)) else {
             return Taken::Nothing;
         };
-        let taken = match lane.current(ids[0], tables) {
-            Some(call) if can_start(call) => Taken::Task(ids[0], call),
+        let id = ids[0];
+        let held_back = lane.held_back(id, tables);
+        let taken = match lane.current(id, tables).filter(|_| held_back.is_none()) {
+            Some(call) if can_start(call) => Taken::Task(id, call),
             Some(_) => return Taken::Nothing,
-            None => Taken::OutOfDate,
+            None => Taken::Skipped,
         };
         ids.pop_front();
         self.len -= 1;
         if ids.is_empty() {
             let lane = lane.clone();
             self.lanes.remove(&lane);
+        }
+        if let Some(lane) = held_back {
+            self.push(lane, id, Turn::Last);
         }
         taken
     }

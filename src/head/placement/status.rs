@@ -17,6 +17,7 @@ pub(in crate::head) struct Census {
     pub(in crate::head) unfit: usize,
     pub(in crate::head) unplaced_actors: usize,
     pub(in crate::head) has_failed_setup: bool,
+    pub(in crate::head) is_crash_looping: bool,
     /// A task that may crash its worker is ready.
     pub(in crate::head) has_suspects: bool,
     /// Such a task would take waiting tasks with it.
@@ -37,7 +38,8 @@ impl Placement {
                 has_waiters |= worker.waiting() > 0;
             }
             census.unplaced_actors += pool.unplaced.len();
-            census.has_failed_setup |= census.unfit > 0 || self.crash_loop(id).is_some();
+            census.is_crash_looping |= self.crash_loop(id).is_some();
+            census.has_failed_setup |= census.unfit > 0 || census.is_crash_looping;
             census.has_suspects |= self
                 .retry_lanes(id, tables)
                 .any(|lane| lane.suspicion != Suspicion::None);

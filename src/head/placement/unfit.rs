@@ -72,6 +72,24 @@ impl Placement {
         }
     }
 
+    /// A process of local mode, which has one pool, has ended before it joined.
+    pub(in crate::head) fn start_failed(&mut self, why: &str) {
+        for pool in self.pools.values_mut() {
+            let text = format!("workers cannot start: {why}");
+            pool.setup_deaths.count += 1;
+            pool.setup_deaths.last = Some(Error::new(ErrorKind::WorkerDied, text));
+        }
+    }
+
+    /// Adds what the supervisor knows to the death that has just been recorded.
+    pub(in crate::head) fn explain_setup_death(&mut self, why: &str) {
+        for pool in self.pools.values_mut() {
+            if let Some(last) = &mut pool.setup_deaths.last {
+                *last = Error::new(last.kind(), format!("{last}: {why}"));
+            }
+        }
+    }
+
     pub(in crate::head) fn fetched(&mut self, worker: PeerId) {
         self.worker_mut(worker).fetch_problem = None;
     }

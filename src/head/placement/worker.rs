@@ -38,6 +38,8 @@ pub(in crate::head) struct Worker {
     /// The ranks of the waiting attempts.
     waiters: BTreeSet<Rank>,
     blocked: usize,
+    /// The job of each attempt that waits for room to make more calls.
+    throttled: Vec<JobId>,
     /// An attempt that must have the worker to itself.
     exclusive: Option<CallId>,
     /// When a slot last changed hands, or the worker stopped being idle.
@@ -99,14 +101,17 @@ pub(in crate::head) struct Attempt {
 pub(super) enum AttemptState {
     /// It has a slot, or is queued for one.
     Active,
-    Waiting(Rank),
+    Waiting {
+        rank: Rank,
+        is_for_room: bool,
+    },
     /// Its slot is lent, because it seems blocked on something that a waiting task holds.
     Blocked,
 }
 
 impl Attempt {
     pub(in crate::head) fn is_waiting(&self) -> bool {
-        matches!(self.state, AttemptState::Waiting(_))
+        matches!(self.state, AttemptState::Waiting { .. })
     }
 }
 
@@ -130,6 +135,7 @@ impl Worker {
             load: 0,
             waiters: BTreeSet::new(),
             blocked: 0,
+            throttled: Vec::new(),
             exclusive: None,
             progressed_at: now,
         }
@@ -184,6 +190,10 @@ impl Worker {
         matches!(self.phase, Phase::Serving | Phase::Tainted)
     }
 
+    pub(in crate::head) fn was_dismissed(&self) -> bool {
+        self.phase == Phase::Dismissed
+    }
+
     /// Whether it still obeys orders.
     pub(in crate::head) fn is_present(&self) -> bool {
         !matches!(self.phase, Phase::Dismissed | Phase::Disconnected)
@@ -207,7 +217,7 @@ impl Worker {
             && self.exclusive.is_none()
     }
 
-    pub(super) fn has_died_in_setup(&self) -> bool {
+    pub(in crate::head) fn has_died_in_setup(&self) -> bool {
         matches!(
             (&self.setup, self.phase),
             (Setup::Running, Phase::Serving | Phase::Disconnected)
@@ -265,13 +275,16 @@ impl Worker {
         pipeline > 1 && self.backlog == Backlog::Flowing && self.blocked == 0 && is_short
     }
 
-    /// The least rank of a task that it takes next.
+    /// The least rank of a task of `job` that it takes next.
     #[inline]
-    pub(super) fn least_rank(&self, crowded_waiters: usize) -> Rank {
+    pub(super) fn least_rank(&self, job: JobId, crowded_waiters: usize) -> Rank {
         let Some(&newest) = self.waiters.last() else {
             return Rank::NONE;
         };
-        let is_crowded = self.waiters.len() >= crowded_waiters;
+        // Starting another producer in the slot of one that waits for room would defeat that wait.
+        let throttled = self.throttled.iter().filter(|&&other| other == job).count();
+        let is_crowded = self.waiters.len() >= crowded_waiters
+            || throttled > 0 && self.active() + throttled >= self.slots;
         if self.blocked > 0 && (is_crowded || self.active() + self.blocked >= self.slots) {
             // The slot is lent for the sake of a waiter, and nobody knows which.
             Rank::LOWEST
@@ -313,7 +326,7 @@ impl Worker {
     #[inline]
     pub(super) fn remove_attempt(&mut self, call: CallId) -> Option<Attempt> {
         let attempt = self.attempts.remove(call)?;
-        self.leave_state(call, attempt.state, attempt.cost);
+        self.leave_state(call, attempt.job, attempt.state, attempt.cost);
         Some(attempt)
     }
 
@@ -322,21 +335,29 @@ impl Worker {
             return;
         };
         let before = std::mem::replace(&mut attempt.state, state);
-        let cost = attempt.cost;
-        self.leave_state(call, before, cost);
+        let Attempt { job, cost, .. } = *attempt;
+        self.leave_state(call, job, before, cost);
         match state {
             AttemptState::Active => self.load += cost.nanos(),
-            AttemptState::Waiting(rank) => _ = self.waiters.insert(rank),
+            AttemptState::Waiting { rank, is_for_room } => {
+                self.waiters.insert(rank);
+                self.throttled.extend(is_for_room.then_some(job));
+            }
             AttemptState::Blocked => self.blocked += 1,
         }
         self.note_progress(now);
     }
 
     #[inline]
-    fn leave_state(&mut self, call: CallId, state: AttemptState, cost: Cost) {
+    fn leave_state(&mut self, call: CallId, job: JobId, state: AttemptState, cost: Cost) {
         match state {
             AttemptState::Active => self.load -= cost.nanos(),
-            AttemptState::Waiting(rank) => _ = self.waiters.remove(&rank),
+            AttemptState::Waiting { rank, is_for_room } => {
+                self.waiters.remove(&rank);
+                if is_for_room {
+                    self.throttled.extract_if(.., |other| *other == job).next();
+                }
+            }
             AttemptState::Blocked => self.blocked -= 1,
         }
         // What it waits for may need this very worker.
@@ -365,7 +386,7 @@ impl Worker {
         );
         assert_eq!(
             self.waiters.len(),
-            with(|state| matches!(state, AttemptState::Waiting(_))).count()
+            with(|state| matches!(state, AttemptState::Waiting { .. })).count()
         );
         assert!(self.exclusive.is_none_or(|call| self.has_attempt(call)));
     }

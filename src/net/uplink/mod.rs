@@ -66,6 +66,9 @@ pub(crate) struct Uplink {
 struct Outbox {
     frames: FrameWriter,
     flushed_at: Instant,
+    preface: Option<Box<dyn Fn() -> Vec<ToHead> + Send>>,
+    /// How many of the pending bytes the socket has refused. The rest have had no preface yet.
+    refused: usize,
 }
 
 struct Inbox {
@@ -98,6 +101,8 @@ impl Uplink {
         let outbox = Outbox {
             frames: FrameWriter::default(),
             flushed_at: Instant::now(),
+            preface: None,
+            refused: 0,
         };
         let inbox = Inbox {
             frames: FrameReader::default(),
@@ -166,9 +171,25 @@ impl Uplink {
         outbox.frames.pending_bytes() == 0
     }
 
+    /// From now on, each write starts with what `preface` gives. It must not wait, or use the link.
+    pub(crate) fn set_preface(&self, preface: impl Fn() -> Vec<ToHead> + Send + 'static) {
+        lock(&self.outbox).preface = Some(Box::new(preface));
+    }
+
+    /// Writes now, even if there may be nothing but the preface.
+    pub(crate) fn send_preface(&self) {
+        self.write(&mut lock(&self.outbox));
+        self.nudge();
+    }
+
     fn write(&self, outbox: &mut Outbox) {
+        let preface = outbox.preface.as_ref().map_or_default(|preface| preface());
+        if !preface.is_empty() {
+            outbox.frames.insert(outbox.refused, &preface);
+        }
         outbox.flushed_at = Instant::now();
         outbox.frames.flush_or_drop(&self.stream);
+        outbox.refused = outbox.frames.pending_bytes();
     }
 
     /// Has the pump look at the link, and call [`Handler::tick`], within its interval.
@@ -388,6 +409,7 @@ impl Uplink {
         let welcome = Welcome {
             keepalive: Duration::from_secs(10),
             now: Duration::ZERO,
+            budget_share: 0,
         };
         (Self::new(Stream::Unix(ours), welcome).unwrap(), theirs)
     }

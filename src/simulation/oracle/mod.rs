@@ -111,7 +111,15 @@ struct WorkerRecord {
 enum TaskState {
     Active,
     Waiting,
+    /// It waits for room to make more calls.
+    Throttled,
     Blocked,
+}
+
+impl TaskState {
+    fn is_waiting(self) -> bool {
+        matches!(self, Self::Waiting | Self::Throttled)
+    }
 }
 
 struct Waiter {
@@ -453,6 +461,7 @@ impl<'a> Oracle<'a> {
             WorkerReport::Overrun => self.worker(from).has_overrun = true,
             WorkerReport::Saved(..)
             | WorkerReport::CheckpointDeleted(_)
+            | WorkerReport::Printed(..)
             | WorkerReport::Fetched(..) => {}
         }
     }
@@ -594,14 +603,11 @@ impl<'a> Oracle<'a> {
         }
         self.lost
             .extend(held.filter(|id| !self.replicated.contains(id)));
-        let has_suspect = worker
-            .tasks
-            .iter()
-            .any(|(task, &state)| state != TaskState::Waiting && self.open.contains(task));
+        let has_suspect = worker.tasks.iter().any(|(_, &state)| !state.is_waiting());
         let most_excuses = u32::from(self.plan.head.limits.excused_deaths);
         for (&task, &state) in &worker.tasks {
             let record = self.record(task);
-            let was_waiting = state == TaskState::Waiting;
+            let was_waiting = state.is_waiting();
             let has_retries = record.call.options.retries > 0;
             let must_be_excused =
                 worker.has_overrun || was_waiting && has_suspect && record.losses < most_excuses;
@@ -662,6 +668,10 @@ impl WorkerRecord {
         self.tasks.values().filter(|&&other| other == state).count()
     }
 
+    fn waiting(&self) -> usize {
+        self.count(TaskState::Waiting) + self.count(TaskState::Throttled)
+    }
+
     fn set_state(&mut self, task: CallId, state: TaskState) {
         self.tasks.entry(task).and_modify(|old| *old = state);
     }
@@ -670,7 +680,14 @@ impl WorkerRecord {
         if !self.tasks.contains_key(&call) && self.mailbox.front() != Some(&call) {
             return;
         }
-        self.set_state(call, TaskState::Waiting);
+        self.set_state(
+            call,
+            if matches!(wait.until, Until::Room(_)) {
+                TaskState::Throttled
+            } else {
+                TaskState::Waiting
+            },
+        );
         self.waiters_ever += 1;
         let waiter = self.waiters.entry(call).or_insert(Waiter {
             number: self.waiters_ever,

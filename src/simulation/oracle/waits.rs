@@ -3,7 +3,7 @@
 use super::{CallRecord, Oracle, TaskState, Waiter, WorkerRecord};
 use crate::error::ErrorKind;
 use crate::head::Head;
-use crate::id::{CallId, ObjectId};
+use crate::id::{CallId, ObjectId, Owner};
 use crate::protocol::{Target, Until};
 use crate::simulation::tally::{Event, Tally};
 
@@ -96,7 +96,7 @@ impl Oracle<'_> {
         let waits = watches.filter_map(|(results, until)| match *until {
             Until::Pending(spare) => Some((self.unfinished_makers(results, head), spare as usize)),
             Until::FirstError => Some((self.unfinished_makers(results, head), 0)),
-            Until::Deadline => None,
+            Until::Room(_) | Until::Deadline => None,
         });
         waits.chain([(self.predecessors(call, head), 0)]).collect()
     }
@@ -133,8 +133,20 @@ impl Oracle<'_> {
             let ready = self.ready_tasks(&build, head);
             let plain: Vec<_> = ready
                 .iter()
-                .filter(|task| self.charges(task) == 0 && !task.was_refused)
+                .filter(|task| {
+                    self.charges(task) == 0
+                        && !task.was_refused
+                        && !self.may_be_held_back(task, head)
+                })
                 .collect();
+            let is_kept_from_a_slot = |task: &&CallRecord| {
+                self.may_be_held_back(task, head)
+                    && takers.iter().any(|worker| worker.tasks.is_empty())
+            };
+            tally.add(
+                Event::FeederHeldBack,
+                ready.iter().any(is_kept_from_a_slot).into(),
+            );
             let wasted = takers.iter().filter(|worker| {
                 plain
                     .iter()
@@ -173,6 +185,46 @@ impl Oracle<'_> {
             .collect()
     }
 
+    /// Whether nobody holds the task's result, and it leads to an actor that has two calls with inputs.
+    fn may_be_held_back(&self, task: &CallRecord, head: &Head) -> bool {
+        let open = || self.open.iter().map(|call| &self.calls[call]);
+        let has_inputs = |call: &&CallRecord| {
+            !call.call.inputs.is_empty()
+                && self.unfinished_makers(&call.call.inputs, head).is_empty()
+        };
+        let is_behind = |actor| {
+            open()
+                .filter(|call| call.actor() == Some(actor))
+                .filter(has_inputs)
+                .count()
+                > 1
+        };
+        let result = task.call.id.first_result();
+        // The refs of a process or a host that has gone are released without a message.
+        let is_held = !self.released.contains(&result) && self.is_with_its_first_owner(task);
+        // A feeder stays held back when its reader is cancelled, for then nothing needs it at all.
+        let mut readers = self
+            .calls
+            .values()
+            .filter(|reader| reader.call.inputs.contains(&result));
+        !is_held
+            && readers.any(|reader| {
+                reader
+                    .actor()
+                    .map_or_else(|| self.may_be_held_back(reader, head), is_behind)
+            })
+    }
+
+    fn is_with_its_first_owner(&self, call: &CallRecord) -> bool {
+        match call.call.id.namespace().owner() {
+            Owner::Peer(peer) => !self.has_left(peer),
+            Owner::Actor(actor) => {
+                self.actors[&actor].hostings == 1 && self.actors[&actor].host.is_some()
+            }
+            Owner::Nobody => false,
+        }
+    }
+
     fn may_be_last_attempt(&self, task: &CallRecord) -> bool {
         self.charges(task) >= task.call.options.retries.max(1)
     }
@@ -192,14 +244,18 @@ impl Oracle<'_> {
         {
             return false;
         }
-        if worker.count(TaskState::Waiting) < self.plan.head.limits.crowded_waiters {
+        if worker.waiting() < self.plan.head.limits.crowded_waiters
+            && taken + worker.count(TaskState::Throttled) < worker.slots
+        {
             return true;
         }
         tally.note(Event::WorkerCrowded);
-        let waiting = worker
-            .waiters
-            .iter()
-            .filter(|(call, _)| worker.tasks.get(call) == Some(&TaskState::Waiting));
+        let waiting = worker.waiters.iter().filter(|(call, _)| {
+            worker
+                .tasks
+                .get(call)
+                .is_some_and(|state| state.is_waiting())
+        });
         let (&newest, _) = waiting
             .max_by_key(|(_, waiter)| waiter.number)
             .expect("it is crowded");

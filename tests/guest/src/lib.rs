@@ -30,7 +30,7 @@ impl log::Log for Stderr {
     fn flush(&self) {}
 }
 
-/// Sends the log to stderr. A forked worker has inherited that already.
+/// Sends the log to stderr.
 #[dista::setup]
 pub fn start_logging() {
     let _ = log::set_logger(&Stderr);
