@@ -21,7 +21,8 @@ use crate::protocol::{self, Build, FromHead, Hello, Member, Pid, SupervisorOrder
 /// How often a cluster's provider looks whether a build needs a worker.
 const PROVIDER_INTERVAL: Duration = Duration::from_millis(10);
 /// Whatever has not settled by now never will.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// A waiter may be run a hundred times before its excuses end, which alone can take over 10 s.
+const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_STEPS: u32 = 300_000;
 
 pub(super) struct World<'a> {
