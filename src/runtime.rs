@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::checkpoint::Checkpoints;
-use crate::client::{Client, Folder, IdSource, Session};
+use crate::client::{Client, IdSource, Session};
 use crate::config::{Builder, Config, Role};
 use crate::error::{Error, Result};
 use crate::id::PeerId;
@@ -75,10 +75,8 @@ impl Runtime {
             shm: config.shm(),
         };
         let session = Session::new(Uplink::new(stream, welcome)?, holder, config, welcome);
-        if cluster.is_some()
-            && let Some(folder) = Folder::current()
-        {
-            session.workers_folder.get_or_init(|| folder);
+        if cluster.is_some() {
+            session.note_workers_folder();
         }
         let pump = Some(session.uplink.start(session.clone(), PUMP_INTERVAL)?);
         let mut options = Options {
@@ -176,9 +174,8 @@ impl Builder {
     /// every role.
     ///
     /// With no head and no role, it starts a head and workers, which never enter `main`, and drives
-    /// them. With a head, it
-    /// drives that. As a head or a worker it serves and then exits the process, and returns only an
-    /// error that keeps it from serving.
+    /// them. With a head, it drives that. As a head or a worker it serves and then exits the process,
+    /// and returns only an error that keeps it from serving.
     pub fn start(self) -> Result<Runtime> {
         if worker::is_this_process() {
             return Err(Error::config(

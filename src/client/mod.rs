@@ -25,7 +25,6 @@ pub use self::argument::Argument;
 pub(crate) use self::argument::Binding;
 pub use self::handle::{ActorHandle, Handle};
 pub use self::object_ref::{ObjectRef, Refs};
-pub(crate) use self::paths::Folder;
 use self::scope::Scope;
 pub(crate) use self::session::{Home, IdSource, Session};
 pub use self::submit::Submission;

@@ -12,13 +12,13 @@ use crate::error::{Error, Result};
 
 /// A working folder, whatever it is called now.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Folder {
+pub(super) struct Folder {
     device: u64,
     inode: u64,
 }
 
 impl Folder {
-    pub(crate) fn current() -> Option<Self> {
+    fn current() -> Option<Self> {
         let metadata = fs::metadata(".").ok()?;
         Some(Self {
             device: metadata.dev(),
@@ -28,6 +28,13 @@ impl Folder {
 }
 
 impl Session {
+    /// Takes the current folder as the one in which workers start a job.
+    pub(crate) fn note_workers_folder(&self) {
+        if let Some(folder) = Folder::current() {
+            self.workers_folder.get_or_init(|| folder);
+        }
+    }
+
     /// Costs nothing unless `value` holds a path that depends on who opens it.
     #[inline]
     pub(super) fn check_paths(&self, value: &Sink<'_>) -> Result<()> {

@@ -87,7 +87,7 @@ pub(crate) struct Session {
     has_budget_recovered: AtomicBool,
     recent_errors: Mutex<RecentErrors>,
     /// The folder in which workers start a job. A cluster's driver does not know it.
-    pub(crate) workers_folder: OnceLock<super::Folder>,
+    pub(super) workers_folder: OnceLock<super::paths::Folder>,
     pub(crate) console: Console,
     table: Mutex<Table>,
     home: OnceLock<Arc<dyn Home>>,

@@ -22,7 +22,7 @@ use super::relay::{Relay, SignalStack};
 use super::surroundings::{Surroundings, is_this_stack_enough};
 use super::{Clock, State, Worker, panics};
 use crate::checkpoint::Checkpoints;
-use crate::client::{Folder, IdSource, Session};
+use crate::client::{IdSource, Session};
 use crate::config::{Config, join_address, split_address};
 use crate::error::{Error, Result};
 use crate::id::PeerId;
@@ -272,9 +272,7 @@ impl Worker {
         }
         let outcome = run_setups();
         self.relay.forward_records();
-        if let Some(folder) = Folder::current() {
-            self.session.workers_folder.get_or_init(|| folder);
-        }
+        self.session.note_workers_folder();
         self.session.uplink.send(WorkerReport::SetUp(outcome));
         self.work(first_slot);
         unreachable!("the first slot's thread is never spare")
